@@ -1,0 +1,1 @@
+"""What is right: conventions, contracts, the NumPy oracle and the laws."""

@@ -1,0 +1,192 @@
+"""The contracts: what each subject takes, what it returns, and what it may declare."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from maskspec_spec import oracle
+from maskspec_spec.cases import Case
+from maskspec_spec.errors import unknown
+
+Shapes = dict[str, tuple[int, ...]]
+
+FORM = ("form", "fill")
+SIGHT = ("causal", "diagonal", "align", "window_counts_self")
+LABELS = ("shifted", "ignore_index")
+
+
+@dataclass(frozen=True)
+class Contract:
+    oracle: Callable[..., object]
+    returns: str
+    required: tuple[str, ...]
+    lengths: Callable[[Case], tuple[int, ...]]
+    """The sequence lengths in a case, to which `min_length` and `max_length` apply."""
+    shapes: Callable[[Case], Shapes] | None
+    """The name and shape of each result. None for any number of 1-D results."""
+    optional: tuple[str, ...] = ()
+    conventions: tuple[str, ...] = ()
+    """The options that the oracle takes."""
+    limits: tuple[str, ...] = ()
+    """The options that shape the cases or the verdict."""
+    many: bool = False
+    """Whether the result is a sequence of arrays."""
+    arrays: str = "torch"
+
+    @property
+    def name(self) -> str:
+        return self.oracle.__name__
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return (*self.conventions, *self.limits, "min_length", "max_length")
+
+
+def _steps(name: str) -> Callable[[Case], tuple[int, ...]]:
+    return lambda case: case[name].shape[-1:]
+
+
+def _like(name: str, result: str) -> Callable[[Case], Shapes]:
+    return lambda case: {result: case[name].shape}
+
+
+def _mask_shapes(case: Case) -> Shapes:
+    given = [case[name] for name in ("valid", "segment_ids") if case[name] is not None]
+    return {"mask": (len(given[0]) if given else 1, 1, case["q_len"], case["kv_len"])}
+
+
+def _shift_shapes(case: Case) -> Shapes:
+    rows, length = case["tokens"].shape
+    return dict.fromkeys(("inputs", "targets", "mask"), (rows, length - 1))
+
+
+def _row_lengths(case: Case) -> tuple[int, ...]:
+    return tuple(len(row[0]) for row in case["batch"])
+
+
+def _collate_shapes(case: Case) -> Shapes:
+    streams = range(len(case["batch"][0]))
+    names = [f"{part} of stream {stream}" for part in ("inputs", "targets") for stream in streams]
+    return dict.fromkeys([*names, "mask"], (len(case["batch"]), max(1, *_row_lengths(case)) - 1))
+
+
+_CONTRACTS = (
+    Contract(
+        oracle.causal_mask,
+        "a (size, size) mask",
+        required=("size",),
+        optional=("dtype", "device"),
+        conventions=(*FORM, "diagonal"),
+        lengths=lambda case: (case["size"],),
+        shapes=lambda case: {"mask": (case["size"], case["size"])},
+    ),
+    Contract(
+        oracle.apply_mask,
+        "`values` where `keep` (bool, same shape) is True, else 0",
+        required=("values", "keep"),
+        lengths=_steps("values"),
+        shapes=_like("values", "result"),
+    ),
+    Contract(
+        oracle.combine_masks,
+        "a mask of the same form, visible where both are",
+        required=("a", "b"),
+        conventions=("form",),
+        limits=("fill",),
+        lengths=lambda case: case["a"].shape[-2:],
+        shapes=_like("a", "mask"),
+    ),
+    Contract(
+        oracle.shift,
+        "inputs, targets and mask, each (B, T-1), for `tokens` (B, T)",
+        required=("tokens",),
+        optional=("pad_value", "valid", "segment_ids"),
+        limits=("pad_side", "vocabulary", "pad_value"),
+        lengths=_steps("tokens"),
+        shapes=_shift_shapes,
+        many=True,
+    ),
+    Contract(
+        oracle.collate,
+        "all inputs, all targets and the mask, for a list of rows that are tuples of streams",
+        required=("batch",),
+        limits=("streams", "vocabulary"),
+        lengths=_row_lengths,
+        shapes=_collate_shapes,
+        many=True,
+        arrays="numpy",
+    ),
+    Contract(
+        oracle.attention_mask,
+        "a (q, kv), (B, q, kv) or (B, 1, q, kv) mask",
+        required=("q_len", "kv_len"),
+        optional=("window", "chunk", "prefix_len", "valid", "segment_ids", "dtype", "device"),
+        conventions=(*FORM, *SIGHT),
+        limits=("pad_side", "window", "chunk", "prefix_len"),
+        lengths=lambda case: (case["q_len"], case["kv_len"]),
+        shapes=_mask_shapes,
+    ),
+    Contract(
+        oracle.attention,
+        "(B, H, Lq, D), with scores scaled by D^-0.5; `mask` is (B, 1, Lq, Lk)",
+        required=("q", "k", "v"),
+        optional=("mask", "window", "valid", "segment_ids"),
+        conventions=(*FORM, *SIGHT),
+        limits=("empty_rows", "pad_side", "window", "heads", "head_size", "gradients"),
+        lengths=lambda case: (case["q"].shape[2], case["k"].shape[2]),
+        shapes=_like("q", "output"),
+    ),
+    Contract(
+        oracle.position_ids,
+        "(B, T): the count of earlier real tokens in the document",
+        required=("valid",),
+        optional=("segment_ids",),
+        limits=("pad_side",),
+        lengths=_steps("valid"),
+        shapes=_like("valid", "positions"),
+    ),
+    Contract(
+        oracle.labels,
+        "(B, T): each scored target, and `ignore_index` elsewhere",
+        required=("tokens", "valid"),
+        optional=("pad_value", "segment_ids"),
+        conventions=LABELS,
+        limits=("pad_side", "vocabulary", "pad_value"),
+        lengths=_steps("tokens"),
+        shapes=_like("tokens", "labels"),
+    ),
+    Contract(
+        oracle.shift_right,
+        "(B, T) decoder inputs, with `pad_value` for `ignore_index`",
+        required=("labels", "start_id", "pad_value"),
+        conventions=("ignore_index",),
+        limits=("pad_side", "vocabulary", "pad_value"),
+        lengths=_steps("labels"),
+        shapes=_like("labels", "inputs"),
+    ),
+    Contract(
+        oracle.loss,
+        "cross-entropy summed over scored targets, over their count or `total_targets`",
+        required=("logits", "labels"),
+        optional=("total_targets",),
+        conventions=LABELS,
+        limits=("vocabulary", "gradients"),
+        lengths=_steps("labels"),
+        shapes=lambda case: {"loss": ()},
+    ),
+    Contract(
+        oracle.windows,
+        "1-D pieces of at most `width` tokens that score every pair exactly once",
+        required=("tokens", "width"),
+        limits=("vocabulary",),
+        lengths=_steps("tokens"),
+        shapes=None,
+        many=True,
+    ),
+)
+CONTRACTS = {contract.name: contract for contract in _CONTRACTS}
+
+
+def contract_named(name: str) -> Contract:
+    if not isinstance(name, str) or name not in CONTRACTS:
+        raise unknown("contract", name, CONTRACTS)
+    return CONTRACTS[name]

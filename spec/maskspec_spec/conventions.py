@@ -1,0 +1,165 @@
+"""What a subject declares: the conventions it follows and the limits it has."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
+
+from maskspec_spec.errors import SetupError, check_choice, check_count, unknown
+from maskspec_spec.floats import FLOATS, lowest
+
+Form = Literal["additive", "keep", "block"]
+Fill = float | Literal["min"]
+Align = Literal["bottom_right", "top_left", "square"]
+PadSide = Literal["any", "right", "left", "none"]
+
+FORMS = get_args(Form)
+ALIGNS = get_args(Align)
+PAD_SIDES = get_args(PadSide)
+NEGATIVE_INFINITY = -math.inf
+
+
+def _option(default: Any, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True)
+class Options:
+    """Conventions first, then limits. Each is declared, never guessed."""
+
+    form: Form = _option(
+        "additive", "additive (0 is visible), keep (True or 1 is visible) or block (it is hidden)"
+    )
+    fill: Fill = _option(
+        NEGATIVE_INFINITY, "what an additive mask hides with: -inf, min (the lowest) or a number"
+    )
+    causal: bool | None = _option(
+        None, "False for two-way sight; left out, it is True unless the subject takes `mask`"
+    )
+    diagonal: int = _option(0, "0: a query sees itself; -1: strictly earlier keys only")
+    align: Align = _option(
+        "bottom_right", "bottom_right (as a cache needs), top_left, or square (equal lengths only)"
+    )
+    window_counts_self: bool = _option(True, "a window of w shows w tokens; False: w + 1")
+    empty_rows: Literal["zero", "any"] = _option(
+        "zero", "zero: a query with no key gives output and gradient 0; any: not judged"
+    )
+    shifted: bool = _option(
+        False, "False: labels line up with tokens; True: labels[t] is the target of step t"
+    )
+    ignore_index: int = _option(-100, "the label that is not scored")
+    pad_side: PadSide = _option("any", "any (right, left, both, none), right, left or none")
+
+    min_length: int | None = _option(None, "the shortest sequence that the subject takes")
+    max_length: int | None = _option(None, "the longest sequence that the subject takes")
+    vocabulary: int | None = _option(None, "ids stay below this; left out, they reach 2**20")
+    heads: int | None = _option(None, "the only number of heads that the subject takes")
+    head_size: int | None = _option(None, "the only head size that the subject takes")
+    streams: int = _option(2, "how many arrays each row of a batch holds")
+    gradients: bool = _option(True, "False for a subject that has no backward pass")
+    window: int | None = _option(None, "a window that is built into the subject")
+    chunk: int | None = _option(None, "a chunk size that is built into the subject")
+    prefix_len: int | None = _option(None, "a two-way prefix that is built into the subject")
+    pad_value: int | None = _option(None, "a pad id that is built into the subject")
+
+    def __post_init__(self) -> None:
+        check_form(self.form, self.fill)
+        check_sight(
+            self.causal is not False,
+            self.diagonal,
+            self.align,
+            self.window,
+            self.chunk,
+            self.prefix_len,
+        )
+        check_choice("causal", self.causal, (True, False, None))
+        check_choice("empty_rows", self.empty_rows, ("zero", "any"))
+        check_choice("pad_side", self.pad_side, PAD_SIDES)
+        for name in ("window_counts_self", "shifted", "gradients"):
+            check_choice(name, getattr(self, name), (True, False))
+        for name in ("ignore_index", "pad_value"):
+            value = getattr(self, name)
+            if not isinstance(value, Integral) and (name, value) != ("pad_value", None):
+                raise SetupError(f"{name} must be a whole number, not {value!r}")
+        check_count("streams", self.streams, 1)
+        least = {"min_length": 0, "vocabulary": 4, "heads": 1, "head_size": 1}
+        for name, bound in (least | {"max_length": self.min_length or 1}).items():
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), bound)
+
+    def allows_length(self, length: int) -> bool:
+        return (self.min_length or 0) <= length <= (self.max_length or length)
+
+    def allows_pads(self, side: str) -> bool:
+        return self.pad_side in ("any", side)
+
+
+OPTIONS = {option.name: option for option in fields(Options)}
+
+
+def declared(allowed: Sequence[str], given: Mapping[str, Any]) -> Options:
+    """The options that a caller gave, for a contract that has the `allowed` ones."""
+    for name in given:
+        if name not in allowed:
+            raise unknown("option", name, allowed)
+    return Options(**given)
+
+
+def default_dtypes(contract: str, options: Options) -> list[str]:
+    if options.form != "additive" and contract != "attention":
+        return ["bool"]
+    return [dtype for dtype in FLOATS if holds_fill(dtype, options.fill)]
+
+
+def check_form(form: Form, fill: Fill = NEGATIVE_INFINITY) -> None:
+    check_choice("form", form, FORMS)
+    if fill != "min" and not (isinstance(fill, float | int | Real) and fill < 0):
+        raise SetupError(f"fill must be -inf, 'min' or a negative number, not {fill!r}")
+    if form != "additive" and fill != NEGATIVE_INFINITY:
+        raise SetupError(f"fill contradicts form={form!r}: only an additive mask has a fill")
+
+
+def check_sight(
+    causal: bool,
+    diagonal: int,
+    align: Align,
+    window: int | None = None,
+    chunk: int | None = None,
+    prefix_len: int | None = None,
+) -> None:
+    check_choice("diagonal", diagonal, (0, -1))
+    check_choice("align", align, ALIGNS)
+    if window is not None:
+        check_count("window", window, 1)
+    if chunk is not None:
+        check_count("chunk", chunk, 1)
+    if prefix_len is not None:
+        check_count("prefix_len", prefix_len)
+    if not causal and diagonal:
+        raise SetupError("diagonal=-1 contradicts causal=False: a two-way mask has no diagonal")
+    if not causal and prefix_len:
+        raise SetupError("prefix_len contradicts causal=False: every token is two-way already")
+
+
+def first_query(q_len: int, kv_len: int, align: Align) -> int:
+    """The position of query 0 among the keys."""
+    check_count("q_len", q_len)
+    check_count("kv_len", kv_len)
+    if align == "square" and q_len != kv_len:
+        raise SetupError(f"align='square' needs q_len == kv_len, not {q_len} and {kv_len}")
+    return kv_len - q_len if align == "bottom_right" else 0
+
+
+def holds_fill(dtype: str, fill: Fill) -> bool:
+    return dtype in FLOATS and (fill == "min" or fill == NEGATIVE_INFINITY or fill >= lowest(dtype))
+
+
+def fill_value(fill: Fill, dtype: str) -> float:
+    """What hides a key in an additive mask of `dtype`."""
+    if not holds_fill(dtype, fill):
+        raise SetupError(
+            f"dtype {dtype} cannot hold the fill {fill} of form='additive': "
+            "use a wider floating dtype, another fill, or form='keep'"
+        )
+    return lowest(dtype) if fill == "min" else float(fill)

@@ -1,0 +1,82 @@
+"""Laws of attention kernels, beyond who sees whom."""
+
+import numpy as np
+
+from maskspec_spec.law import Rank, expect_equal, law, require
+from maskspec_spec.oracle.masks import softmax
+from maskspec_spec.sight import expected_sight, recovered_weights
+from maskspec_spec.trial import Trial
+
+
+@law("attention.empty-rows", "attention")
+def empty_rows_give_zero(trial: Trial) -> None:
+    """A query that sees no key gives 0, and a padded one takes nothing from a real key.
+
+    Softmax over nothing is NaN. With a finite fill it is the mean of all values, future included.
+    """
+    sight, valid = expected_sight(trial), trial.case["valid"]
+    require(trial.options.empty_rows == "zero", "empty_rows is any")
+    require(sight.empty_rows.any(), "no case has a query without a key")
+    message = "query {query} sees no key, but gives {got}"
+    judged = sight.empty_rows & (sight.real_queries | np.isnan(trial.result))
+    expect_equal(trial.result, 0, message, where=judged, axes=("query", "feature"))
+    if valid is not None:
+        message = "padded query {query} sees no key, but gives weight {got} to real key {key}"
+        judged = sight.empty_rows & valid[:, None, None, :]
+        expect_equal(recovered_weights(trial)[0], 0, message, where=judged, axes=("query", "key"))
+
+
+@law("attention.finite", "attention")
+def stays_finite(trial: Trial) -> None:
+    """Every output is finite, a padded query's too.
+
+    The next layer multiplies a pad's NaN by 0, and every real token becomes NaN.
+    """
+    exempt = expected_sight(trial).empty_rows & (trial.options.empty_rows == "any")
+    judged = ~np.isfinite(trial.result) & ~exempt
+    message = "query {query} gives {got}"
+    expect_equal(trial.result, trial.expected[0], message, where=judged, axes=("query", "feature"))
+
+
+@law("attention.large-scores", "attention", rank=Rank.DETAIL)
+def hidden_values_move_nothing(trial: Trial) -> None:
+    """A hidden key moves no output, however high it scores.
+
+    A fill of -1e4 hides nothing from a model whose scores have grown past it.
+    """
+    case, sight = trial.case, expected_sight(trial)
+    hidden = ~sight.visible[:, :, :1].swapaxes(-1, -2)
+    judged = (sight.real_queries & ~sight.empty_rows)[:, :, :1]
+    require(np.abs(case["k"]).max() > 50 and (hidden & judged).any(), "no case has large scores")
+    edited = trial.but(v=np.where(hidden, -8 - case["v"], case["v"]))
+    message = "the output of query 0 moves from {want} to {got} when its hidden values change"
+    first, moved = trial.result[:, :, :1], edited.result[:, :, :1]
+    expect_equal(moved, first, message, where=judged, within=trial.tolerance)
+
+
+@law("attention.gradient", "attention", rank=Rank.DETAIL)
+def hidden_keys_get_no_gradient(trial: Trial) -> None:
+    """Gradients are finite, exactly 0 for hidden keys and values, and follow the weights.
+
+    A backward kernel has its own copy of the mask, and NaN that the forward pass hid returns there.
+    """
+    case, sight = trial.case, expected_sight(trial)
+    require(case.gradients, "no gradients: they need torch arrays and gradients=True")
+    require(trial.options.empty_rows == "zero" or not sight.empty_rows.any(), "empty_rows is any")
+    q_len = case["q"].shape[2]
+    # Asking only the first half of the queries leaves later keys hidden from all that ask.
+    asking = sight.real_queries & (np.arange(q_len) < (q_len + 1) // 2)[:, None]
+    cotangent = np.ones_like(trial.result) * asking
+    gradients = trial.outcome.gradients(cotangent)
+    unseen = ~(sight.visible & asking).any(axis=-2)[..., None]
+    for name, silent in {"v": unseen, "k": unseen, "q": ~asking | sight.empty_rows}.items():
+        gradient = gradients[name]
+        message = f"{name}[{{step}}] should get no gradient, but gets {{got}}"
+        expect_equal(gradient, 0, message, where=silent, axes=("step", "feature"))
+        message = f"{name}[{{step}}] gets the gradient {{got}}"
+        expect_equal(gradient, 0, message, where=np.isnan(gradient), axes=("step", "feature"))
+    scores = case["q"].astype(np.float64) @ case["k"].swapaxes(-1, -2) / case["q"].shape[-1] ** 0.5
+    if np.abs(scores).max() < 50:  # Kernels rebuild weights from a rounded log-sum-exp.
+        expected = softmax(scores, sight.visible).swapaxes(-1, -2) @ cotangent
+        within = 2 * trial.tolerance * max(1, expected.max())
+        expect_equal(gradients["v"], expected, "v gets gradient {got} for {want}", within=within)

@@ -1,0 +1,131 @@
+"""Laws that every function obeys, whatever it computes."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from maskspec_spec.answers import answers
+from maskspec_spec.contracts import CONTRACTS
+from maskspec_spec.floats import Array
+from maskspec_spec.law import NoEvidence, Rank, Violation, expect_equal, law, require
+from maskspec_spec.trial import Trial
+
+_MAKERS = ("causal_mask", "attention_mask")
+
+
+@law("call.returns", *CONTRACTS, rank=Rank.GATE)
+def returns(trial: Trial) -> None:
+    """A legal input gives arrays of the contract's shapes.
+
+    Size 0, size 1 and rows of nothing but pads are rare, so they crash a run that is days old.
+    """
+    _ = trial.results
+
+
+@law("call.dtype", *_MAKERS, rank=Rank.DETAIL, needs="dtype")
+def honours_dtype(trial: Trial) -> None:
+    """A mask has the dtype that was asked for.
+
+    Kernels promote, reject or misread a mask of another dtype than their scores.
+    """
+    require(trial.case.passes("dtype"), "no case asked for a dtype")
+    if trial.outcome.dtypes[0] not in (trial.case["dtype"], "list"):
+        raise Violation(f"asked for {trial.case['dtype']}, received {trial.outcome.dtypes[0]}")
+
+
+@law("call.device", *_MAKERS, rank=Rank.DETAIL, needs="device")
+def honours_device(trial: Trial) -> None:
+    """A mask is on the device that was asked for.
+
+    Ignoring `device` goes unseen on a CPU. Asking for torch's meta device shows it there too.
+    """
+    require(trial.case.passes("device"), "no case asked for a device")
+    asked, received = trial.case.device, trial.outcome.devices[0]
+    if asked == "cpu" == received:
+        require(trial.subject.has_meta_device and trial.size <= 4, "no device but the CPU")
+        asked = "meta"
+        try:
+            on_meta = replace(trial.case.but(device=asked), device=asked)
+            received = trial.subject.call(on_meta).devices[0]
+        except Violation as error:  # Correct code may read values, which meta does not have.
+            raise NoEvidence(f"on the meta device it {error}") from error
+    if asked not in (received, received.partition(":")[0]):
+        raise Violation(f"asked for device {asked}, received {received}")
+
+
+@law("call.intact", *CONTRACTS, rank=Rank.DETAIL)
+def leaves_arguments_intact(trial: Trial) -> None:
+    """A call leaves its arguments as they were.
+
+    Labels written over the tokens change what the model is given.
+    """
+    require(_arrays_passed(trial), "it is given no array")
+    if changed := trial.outcome.changed_arguments():
+        raise Violation(f"the call changed its argument {changed[0]}")
+
+
+@law("call.fresh", *CONTRACTS, rank=Rank.DETAIL)
+def results_are_fresh(trial: Trial) -> None:
+    """Editing a result changes no argument and no later call.
+
+    A cached mask that one caller pads in place is wrong for every caller after it. Pieces from
+    `windows` may be views of the tokens.
+    """
+    earlier, later = trial.but(), trial.but()
+    before, already_changed = earlier.results, earlier.outcome.changed_arguments()
+    with earlier.outcome.edited():
+        shared = set(earlier.outcome.changed_arguments()) - set(already_changed)
+        edited = earlier.outcome.results()
+        _expect_same(trial, later.results, before, "after its result was edited, the same call")
+        _expect_same(trial, earlier.outcome.results(), edited, "after a later call, a kept result")
+    if shared and trial.contract.name != "windows":
+        raise Violation(f"the result shares memory with the argument {min(shared)}")
+
+
+@law("call.stateless", *CONTRACTS, rank=Rank.RELATION)
+def ignores_earlier_calls(trial: Trial) -> None:
+    """Arrays that are refilled and passed again give the result for their new values.
+
+    Loaders reuse buffers, so a cache keyed by identity or address serves a stale batch.
+    """
+    require(names := _arrays_passed(trial), "it is given no array")
+    earlier = trial.but()
+    other = trial.but(**{name: _reversed(value) for name, value in trial.case.inputs.items()})
+    expected = other.results
+    refilled = other.read(trial.subject.call(other.case, reusing=earlier.outcome))
+    _expect_same(trial, refilled, expected, f"with {names[0]} refilled in place, the call")
+
+
+@law("call.oracle", *(name for name in CONTRACTS if name != "windows"), rank=Rank.CATCH_ALL)
+def agrees_with_oracle(trial: Trial) -> None:
+    """Every judged value equals the oracle's.
+
+    The other laws say why a result is wrong. This one leaves no gap between them.
+    """
+    for received, answer in zip(trial.results, answers(trial), strict=True):
+        message = answer.name + " holds {got} where the oracle has {want}"
+        expect_equal(received, answer.values, message, where=answer.judged, within=answer.within)
+
+
+def _arrays_passed(trial: Trial) -> list[str]:
+    arguments = trial.case.arguments
+    return [name for name in arguments if isinstance(arguments[name], np.ndarray | list)]
+
+
+def _reversed(value: Any) -> Any:
+    """Another legal input of the same shape."""
+    if isinstance(value, list):
+        return [tuple(stream[::-1] for stream in row) for row in value]
+    return value[::-1] if isinstance(value, np.ndarray) else value
+
+
+def _expect_same(
+    trial: Trial, received: tuple[Array, ...], expected: tuple[Array, ...], what: str
+) -> None:
+    if [part.shape for part in received] != [part.shape for part in expected]:
+        raise Violation(f"{what} has other shapes")
+    inexact = trial.contract.name in ("attention", "loss")  # Atomic sums vary from call to call.
+    for got, want in zip(received, expected, strict=True):
+        within = trial.tolerance * np.maximum(np.abs(want), 0.1) if inexact else None
+        expect_equal(got, want, what + " has {got} for {want}", within=within)

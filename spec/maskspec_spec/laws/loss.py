@@ -1,0 +1,95 @@
+"""Laws of the loss."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from maskspec_spec.floats import Array, Bools
+from maskspec_spec.law import NoEvidence, Rank, expect_equal, law, require
+from maskspec_spec.oracle.masks import softmax
+from maskspec_spec.oracle.shifts import step_targets
+from maskspec_spec.trial import Trial, once
+
+
+@once
+def _targets(trial: Trial) -> tuple[Array, Bools]:
+    options = trial.options
+    targets = step_targets(trial.case["labels"], options.shifted, options.ignore_index)
+    return targets, targets != options.ignore_index
+
+
+def _denominator(trial: Trial) -> int:
+    return int(trial.case["total_targets"] or _targets(trial)[1].sum())
+
+
+def _gradient(trial: Trial) -> Array:
+    try:
+        return trial.outcome.gradients(np.ones(()))["logits"]
+    except NoEvidence:
+        if _targets(trial)[1].any():
+            raise
+        return np.zeros(trial.case["logits"].shape)  # A constant 0 needs no graph.
+
+
+@law("loss.scored-only", "loss")
+def unscored_logits_move_nothing(trial: Trial) -> None:
+    """Logits that have no target do not move the loss.
+
+    If they do, the shift is wrong or an ignored label is scored.
+    """
+    logits, (_, scored) = trial.case["logits"], _targets(trial)
+    require(scored.any() and not scored.all(), "no case has both scored and unscored steps")
+    unscored = np.argwhere(~scored)[0]
+    peaked = 8 * (np.arange(logits.shape[-1]) == 0).astype(logits.dtype)
+    edited = trial.but(logits=np.where(scored[..., None], logits, peaked))
+    what = f"unscored logits change, such as those of step {unscored[1]}"
+    message = "the loss moves from {want} to {got} when " + what
+    expect_equal(edited.result, trial.result, message, within=trial.tolerance * abs(trial.result))
+
+
+@law("loss.no-targets", "loss")
+def nothing_to_score_is_zero(trial: Trial) -> None:
+    """A loss with no targets is 0.
+
+    The mean of nothing is NaN, and one such batch spoils every weight.
+    """
+    require(not _targets(trial)[1].any(), "every case has a target")
+    expect_equal(trial.result, 0, "with no target, the loss is {got}")
+
+
+@law("loss.split", "loss", rank=Rank.DETAIL)
+def splitting_changes_nothing(trial: Trial) -> None:
+    """Loss and gradient do not depend on how a batch is split.
+
+    With `total_targets` the parts add up, and without it they weigh in by their counts. A mean of
+    means gives a short row's tokens more weight than a long row's.
+    """
+    case = trial.case
+    require(len(case["labels"]) > 1 and _targets(trial)[1].any(), "no case has two rows")
+    halves = (slice(1), slice(1, None))
+    parts = [trial.but(logits=case["logits"][rows], labels=case["labels"][rows]) for rows in halves]
+    shares = [_denominator(part) / _denominator(trial) for part in parts]
+    total = sum(share * part.result for share, part in zip(shares, parts, strict=True) if share)
+    message = "row 0 and the other rows give {got} apart, and {want} together"
+    expect_equal(total, trial.result, message, within=2 * trial.tolerance * (abs(total) + 0.1))
+    with suppress(NoEvidence):
+        apart = [share * _gradient(part) for share, part in zip(shares, parts, strict=True)]
+        within = 2 * trial.tolerance / _denominator(trial)
+        expect_equal(np.concatenate(apart), _gradient(trial), "gradient: " + message, within=within)
+
+
+@law("loss.gradient", "loss", rank=Rank.DETAIL)
+def gradient_is_softmax_minus_target(trial: Trial) -> None:
+    """A scored step's gradient is softmax minus target, over the count. Any other's is exactly 0.
+
+    The printed loss can be right while the gradient that trains the model is not.
+    """
+    require(trial.case.gradients, "no gradients: they need torch arrays and gradients=True")
+    logits, (targets, scored) = trial.case["logits"].astype(np.float64), _targets(trial)
+    count = max(_denominator(trial), 1)
+    is_target = np.arange(logits.shape[-1]) == targets[..., None]
+    expected = (softmax(logits, np.ones((), bool)) - is_target) * scored[..., None] / count
+    gradient = trial.outcome.gradients(np.ones(()))["logits"]
+    message = "step {step} gets gradient {got}, not {want}"
+    within = scored[..., None] * trial.tolerance / count
+    expect_equal(gradient, expected, message, within=within, axes=("step", "id"))

@@ -1,0 +1,191 @@
+"""Laws of cutting sequences into inputs and targets."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from maskspec_spec.floats import Array, Bools
+from maskspec_spec.law import Rank, Violation, expect_equal, law, require, spell
+from maskspec_spec.oracle.shifts import scored_pairs
+from maskspec_spec.trial import Trial, once
+
+_SHIFTS = ("shift", "collate")
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """A trial of `shift` or `collate`. Tokens, inputs and targets lead with a stream axis."""
+
+    tokens: Array
+    valid: Bools
+    inputs: Array
+    targets: Array
+    mask: Bools
+
+
+@once
+def shifted(trial: Trial) -> Shifted:
+    case, (*parts, mask) = trial.case, trial.results
+    inputs, targets = np.array(parts).reshape(2, len(parts) // 2, *mask.shape)
+    if case["batch"] is None:
+        return Shifted(case["tokens"][None], case["valid"], inputs, targets, mask != 0)
+    lengths = np.array(trial.contract.lengths(case))
+    valid = np.arange(mask.shape[1] + 1) < lengths[:, None]
+    tokens = np.zeros((len(inputs), *valid.shape), np.int64)
+    tokens[:, valid] = np.concatenate(case["batch"], axis=1)
+    return Shifted(tokens, valid, inputs, targets, mask != 0)
+
+
+def other_ids(tokens: Array, *avoided: int | None) -> Array:
+    """A different small id for each token, and never an `avoided` one."""
+    first, second = [number for number in (1, 2, 3, 0) if number not in avoided][:2]
+    return np.where(tokens == first, second, first)
+
+
+@law("shift.no-leak", *_SHIFTS)
+def inputs_ignore_their_target(trial: Trial) -> None:
+    """No input at or before step t depends on the target of step t.
+
+    Unshifted, a model is asked for what it was just given, and scores perfectly. This is shown by
+    changing tokens: equal values prove nothing, since neighbours may be equal by chance.
+    """
+    before, case = shifted(trial), trial.case
+    require(len(steps := np.flatnonzero(before.mask.any(axis=0))), "no pair was scored")
+    step = steps[len(steps) // 2]
+    later = before.valid & (np.arange(before.valid.shape[1]) > step)
+    tokens = np.where(later, other_ids(before.tokens, case["pad_value"]), before.tokens)
+    if case["batch"] is None:
+        after = trial.but(tokens=tokens[0])
+    else:
+        after = trial.but(batch=[tuple(tokens[:, r, real]) for r, real in enumerate(before.valid)])
+    message = f"input {{step}} moves from {{want}} to {{got}} when tokens after {step} change"
+    expect_equal(shifted(after).inputs[..., : step + 1], before.inputs[..., : step + 1], message)
+
+
+@law("shift.next-token", *_SHIFTS)
+def target_is_next_token(trial: Trial) -> None:
+    """Each scored target is the token after its input.
+
+    Shifted twice or never, a model learns another task, and its loss still falls.
+    """
+    result = shifted(trial)
+    judged = result.mask & scored_pairs(result.valid)
+    require(judged.any(), "no pair was scored")
+    message = "target {step} is {got}, but the next token is {want}"
+    expect_equal(result.targets[0], result.tokens[0, :, 1:], message, where=judged)
+    message = "input {step} is {got}, but token {step} is {want}"
+    expect_equal(result.inputs[0], result.tokens[0, :, :-1], message, where=judged)
+
+
+@law("shift.both-ends", *_SHIFTS)
+def both_ends_are_real(trial: Trial) -> None:
+    """A pair is scored only if both its ends are real and in one document.
+
+    Otherwise a model learns to predict pads, or one document's start from another's end.
+    """
+    result = shifted(trial)
+    allowed = scored_pairs(result.valid, trial.case["segment_ids"])
+    require(not allowed.all(), "no case is padded or packed")
+    message = "pair {step} of row {row} is scored, but has a pad or a document edge in it"
+    expect_equal(result.mask, allowed, message, where=~allowed)
+
+
+@law("shift.count", *_SHIFTS)
+def loses_no_target(trial: Trial) -> None:
+    """A document of n tokens gives n - 1 targets.
+
+    Guessing pads from a value silently drops each real token of that value: id 0, or EOS.
+    """
+    result = shifted(trial)
+    expected = scored_pairs(result.valid, trial.case["segment_ids"]).sum(axis=1)
+    message = "row {row} has {got} targets, and should have {want}"
+    expect_equal(result.mask.sum(axis=1), expected, message, axes=("row",))
+
+
+@law("shift.aligned", "collate")
+def streams_stay_aligned(trial: Trial) -> None:
+    """Every stream is shifted as the first is.
+
+    A response that slips by one step is the answer to the next question.
+    """
+    result = shifted(trial)
+    judged = result.mask & scored_pairs(result.valid)
+    require(len(result.tokens) > 1 and judged.any(), "no pair of two streams was scored")
+    for stream, tokens in enumerate(result.tokens[1:], 1):
+        message = f"{{step}} of stream {stream} is {{got}}, and should be {{want}}"
+        expect_equal(result.inputs[stream], tokens[:, :-1], "input " + message, where=judged)
+        expect_equal(result.targets[stream], tokens[:, 1:], "target " + message, where=judged)
+
+
+@law("shift.zero-elsewhere", *_SHIFTS, rank=Rank.DETAIL)
+def unscored_is_zero(trial: Trial) -> None:
+    """Inputs and targets are 0 wherever no pair is scored.
+
+    A pad of -1 that reaches an embedding crashes it, or reads its last row.
+    """
+    result = shifted(trial)
+    require(not result.mask.all(), "every pair was scored")
+    expect_equal(result.inputs, 0, "unscored input {step} is {got}", where=~result.mask)
+    expect_equal(result.targets, 0, "unscored target {step} is {got}", where=~result.mask)
+
+
+@law("shift.padding", *_SHIFTS, rank=Rank.RELATION)
+def padding_changes_nothing(trial: Trial) -> None:
+    """The value, count and side of the pads change no scored pair.
+
+    A row must train the same, whichever rows share its batch.
+    """
+    before = shifted(trial)
+    after = shifted(_beside_a_longer_row(trial) if trial.case["batch"] else _padded_anew(trial))
+    for row, scored in enumerate(before.mask):
+        old = np.array([before.inputs[:, row, scored], before.targets[:, row, scored]])
+        new = np.array([part[:, row, after.mask[row]] for part in (after.inputs, after.targets)])
+        if old.shape != new.shape:
+            counts = f"{new.shape[-1]} pairs in place of {old.shape[-1]}"
+            raise Violation(f"with other padding, row {row} scores {counts}")
+        expect_equal(new, old, f"with other padding, row {row} scores {{got}} for {{want}}")
+
+
+def _beside_a_longer_row(trial: Trial) -> Trial:
+    batch = trial.case["batch"]
+    return trial.but(batch=[*batch, tuple(np.ones((len(batch[0]), trial.size + 2), np.int64))])
+
+
+def _padded_anew(trial: Trial) -> Trial:
+    case, options = trial.case, trial.options
+    pad = case["pad_value"]
+    require(options.pad_side != "none" and pad is not None, "no case is padded")
+    if case.passes("pad_value") and options.pad_value is None:
+        pad = -2 if pad == -1 else -1
+    counts = ((0, 0), (2 * options.allows_pads("left"), 1 * options.allows_pads("right")))
+    valid = np.pad(case["valid"], counts)
+    inputs = {"valid": valid, "tokens": np.where(valid, np.pad(case["tokens"], counts), pad)}
+    if case["segment_ids"] is not None:
+        inputs["segment_ids"] = np.pad(case["segment_ids"], counts, "edge")
+    return trial.but(pad_value=pad, **inputs)
+
+
+@law("windows.every-pair-once", "windows")
+def scores_every_pair_once(trial: Trial) -> None:
+    """The pieces hold each pair of neighbours exactly once, and no other pair.
+
+    Pieces that do not overlap lose the pair at each cut. Overlapping by two counts a pair twice.
+    """
+    expected = Counter(pairwise(trial.case["tokens"].tolist()))
+    received = Counter(pair for piece in trial.results for pair in pairwise(piece.tolist()))
+    for pair in (expected - received) + (received - expected):
+        times = f"{received[pair]} times in the pieces, and {expected[pair]} in the tokens"
+        raise Violation(f"the pair ({spell(pair[0])}, {spell(pair[1])}) is {times}")
+
+
+@law("windows.width", "windows")
+def pieces_fit(trial: Trial) -> None:
+    """No piece is longer than `width`.
+
+    The model has no position for the extra token.
+    """
+    longest = max(map(len, trial.results), default=0)
+    if longest > trial.case["width"]:
+        raise Violation(f"a piece has {longest} tokens")

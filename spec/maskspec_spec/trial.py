@@ -1,0 +1,131 @@
+"""A case and the subject's answer to it: all that a law may look at."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
+from typing import Any, TypeVar
+
+import numpy as np
+
+from maskspec_spec.cases import Case, Outcome, Subject
+from maskspec_spec.contracts import Contract
+from maskspec_spec.conventions import Options
+from maskspec_spec.floats import Array, carrier, tolerance
+from maskspec_spec.law import Violation, require
+
+LONGEST_REPEATED = 70
+"""Laws that call the subject again do so up to this length. Longer cases meet the other laws."""
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Trial:
+    contract: Contract
+    options: Options
+    subject: Subject
+    case: Case
+    memo: dict[object, Any] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        return self.subject.call(self.case)
+
+    @cached_property
+    def results(self) -> tuple[Array, ...]:
+        """The subject's results, each in the shape that the contract names."""
+        try:
+            return self.read(self.outcome)
+        except Violation as violation:
+            violation.case = self.case
+            raise
+
+    @property
+    def result(self) -> Array:
+        return self.results[0]
+
+    @property
+    def size(self) -> int:
+        return max(self.contract.lengths(self.case))
+
+    @cached_property
+    def causal(self) -> bool:
+        if not self.case.either:
+            return self.options.causal is not False and self.case["mask"] is None
+        # With equal scores and values that rise by step, a causal kernel gives the lower means.
+        zeros = np.zeros_like(self.case["v"])
+        rising = zeros + (np.arange(self.size, dtype=zeros.dtype) / self.size)[:, None]
+        probe = replace(self.case.but(q=zeros, k=zeros, v=rising), either=False)
+        received = replace(self, case=probe).result
+        real = True if probe["valid"] is None else probe["valid"][:, None, :, None]
+        causal, two_way = (
+            np.nansum(real * abs(received - replace(self, case=probe, options=way).expected[0]))
+            for way in (self.options, replace(self.options, causal=False, diagonal=0))
+        )
+        return bool(causal <= two_way)
+
+    @property
+    def tolerance(self) -> float:
+        """The relative error that the case's least exact dtype allows a softmax."""
+        return max(map(tolerance, self.case.dtypes.values()))
+
+    @cached_property
+    def expected(self) -> tuple[Array, ...]:
+        """The oracle's results."""
+        inputs = {name: value for name, value in self.case.inputs.items() if name != "device"}
+        if "dtype" in inputs:
+            inputs["dtype"] = carrier(inputs["dtype"])
+        declared = {name: getattr(self.options, name) for name in self.contract.conventions}
+        if "causal" in declared:
+            declared |= {"causal": self.causal, "diagonal": declared["diagonal"] * self.causal}
+        answer: Any = self.contract.oracle(**inputs, **declared)
+        return tuple(answer) if self.contract.many else (np.asarray(answer),)
+
+    def read(self, outcome: Outcome) -> tuple[Array, ...]:
+        results = outcome.results()
+        if self.contract.shapes is None:
+            for piece in results:
+                if piece.ndim != 1:
+                    raise Violation(f"returned a piece of shape {piece.shape}, expected one axis")
+            return results
+        shapes = self.contract.shapes(self.case)
+        if len(results) != len(shapes):
+            names = ", ".join(shapes)
+            raise Violation(f"returned {len(results)} results, expected {len(shapes)}: {names}")
+        return tuple(map(_shaped, results, shapes, shapes.values()))
+
+    def on(self, case: Case) -> "Trial":
+        """The same subject on a related case, if the subject's limits allow that case."""
+        require(self.size <= max(LONGEST_REPEATED, self.options.min_length or 0), "too long")
+        lengths = self.contract.lengths(case)
+        require(all(map(self.options.allows_length, lengths)), "needs a length past the limits")
+        require(not case.either or lengths[0] == lengths[-1], "needs `causal` to be declared")
+        return replace(self, case=case)
+
+    def but(self, **inputs: Any) -> "Trial":
+        return self.on(self.case.but(**inputs))
+
+
+def _shaped(result: Array, name: str, shape: tuple[int, ...]) -> Array:
+    if result.shape == shape:
+        return result
+    if not result.size and result.shape == shape[: result.ndim]:
+        return result.reshape(shape)  # An empty list cannot tell its further axes.
+    if name == "mask" and len(shape) == 4 and shape[1] == 1:
+        rows, cells = shape[0], shape[2:]
+        if result.shape in (cells, (rows, *cells), (1, *cells), (1, 1, *cells)):
+            return np.broadcast_to(result.reshape(-1, 1, *cells), shape)
+    raise Violation(f"{name} has shape {result.shape}, expected {shape}")
+
+
+def once(derive: Callable[[Trial], T]) -> Callable[[Trial], T]:
+    """Share what several laws derive from one trial."""
+
+    @wraps(derive)
+    def cached(trial: Trial) -> T:
+        if derive not in trial.memo:
+            trial.memo[derive] = derive(trial)
+        value: T = trial.memo[derive]
+        return value
+
+    return cached
