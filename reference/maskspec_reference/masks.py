@@ -1,0 +1,135 @@
+"""Dense masks: making, converting, combining and applying them."""
+
+import torch
+from torch import Tensor
+
+from maskspec_reference.dense import band_mask, range_mask, where_true
+from maskspec_reference.ranges import Band, Device, Sight
+from maskspec_spec import shapes
+from maskspec_spec.conventions import (
+    NEGATIVE_INFINITY,
+    Align,
+    Fill,
+    Form,
+    check_form,
+    check_sight,
+    fill_value,
+)
+from maskspec_spec.errors import check_count, check_dense, check_shape
+
+
+def _spelling(form: Form, fill: Fill, dtype: torch.dtype | None) -> tuple[float, float, torch.dtype]:
+    """What a form writes for a visible key, what for a hidden one, and in which dtype."""
+    check_form(form, fill)
+    if form == "additive":
+        dtype = dtype or torch.float32
+        return 0, fill_value(fill, str(dtype).removeprefix("torch.")), dtype
+    return form == "keep", form == "block", dtype or torch.bool
+
+
+def causal_mask(
+    size: int,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    *,
+    form: Form = "additive",
+    fill: Fill = NEGATIVE_INFINITY,
+    diagonal: int = 0,
+) -> Tensor:
+    """A (size, size) mask in which a query sees the keys up to its own position.
+
+    The dtype is float32 for an additive mask and bool for the other forms, unless given.
+    """
+    check_count("size", size)
+    check_sight(True, diagonal, "square")
+    check_dense(1, size, size)
+    shown, hidden, dtype = _spelling(form, fill, dtype)
+    like = torch.empty(0, dtype=dtype, device=device)
+    return band_mask(size, size, Band(-size, diagonal + 1), shown, hidden, like)
+
+
+def attention_mask(
+    q_len: int,
+    kv_len: int,
+    window: int | None = None,
+    chunk: int | None = None,
+    prefix_len: int | None = None,
+    valid: Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    *,
+    form: Form = "additive",
+    fill: Fill = NEGATIVE_INFINITY,
+    causal: bool = True,
+    diagonal: int = 0,
+    align: Align = "bottom_right",
+    window_counts_self: bool = True,
+) -> Tensor:
+    """A mask in which a key is visible if every rule given allows it.
+
+    The shape is (q_len, kv_len), or (B, 1, q_len, kv_len) with `valid` or `segment_ids`. The
+    device is theirs, unless given.
+    """
+    sight = Sight(
+        q_len, kv_len, window, chunk, prefix_len, causal, diagonal, align, window_counts_self
+    )
+    _, band = sight.bands()
+    rows = shapes.batch_rows(kv_len, valid, segment_ids)
+    check_dense(rows or 1, q_len, kv_len)
+    shown, hidden, dtype = _spelling(form, fill, dtype)
+    if rows is None and sight.is_band(None):
+        like = torch.empty(0, dtype=dtype, device=device)
+        return band_mask(q_len, kv_len, band, shown, hidden, like)
+    valid, segment_ids, device = on_one_device(valid, segment_ids, device)
+    start, stop = sight.ranges(valid, segment_ids, device)
+    flags = range_mask(start, stop, valid, kv_len, visible=form == "keep")
+    mask = flags if dtype == torch.bool else where_true(flags, shown or hidden, dtype)
+    return mask[0, 0].clone() if rows is None else mask
+
+
+def on_one_device(
+    valid: Tensor | None, segment_ids: Tensor | None, device: Device
+) -> tuple[Tensor | None, Tensor | None, Device]:
+    given = segment_ids if valid is None else valid
+    if device is None and given is not None:
+        device = given.device
+    return (
+        None if valid is None else valid.to(device),
+        None if segment_ids is None else segment_ids.to(device),
+        device,
+    )
+
+
+def convert_mask(
+    mask: Tensor,
+    source: Form,
+    target: Form,
+    *,
+    fill: Fill = NEGATIVE_INFINITY,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The same mask in another form. In an additive mask, any negative value hides."""
+    check_form(source)
+    shapes.check_mask_dtype("mask", mask.dtype, source)
+    shown, hidden, dtype = _spelling(target, fill, dtype)
+    is_hidden = mask < 0 if source == "additive" else (mask == 0) == (source == "keep")
+    return where_true(~is_hidden if shown else is_hidden, shown or hidden, dtype)
+
+
+def combine_masks(a: Tensor, b: Tensor, *, form: Form = "additive") -> Tensor:
+    """Visible where both are. A minimum, since the sum of two finite fills can overflow."""
+    check_form(form)
+    shapes.check_mask_dtype("a", a.dtype, form)
+    shapes.check_mask_dtype("b", b.dtype, form)
+    shapes.check_broadcast(a.shape, b.shape)
+    return torch.maximum(a, b) if form == "block" else torch.minimum(a, b)
+
+
+def apply_mask(values: Tensor, keep: Tensor) -> Tensor:
+    """Values where kept, else 0."""
+    check_shape("keep", keep.shape, values.shape)
+    shapes.check_flags("keep", keep)
+    if values.is_floating_point() or values.is_complex():
+        return torch.where(keep, values, 0)  # A product would leave NaN under the mask.
+    return values * keep
