@@ -1,0 +1,117 @@
+"""Batches of tokens: padded, packed and ragged."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from maskspec_spec.conventions import Options
+from maskspec_spec.floats import Array, Bools
+from maskspec_strategies.picking import EDGE_SIZES, Edge, Pick
+
+VOCABULARY = 2**20 + 1
+ID_KINDS = ("counting", "from zero", "wide", "repeating", "colliding")
+LONGEST = max(EDGE_SIZES)
+
+PADDINGS: tuple[Edge, ...] = (
+    {"rows": 1, "left": 0, "right": 0},
+    {"rows": 1, "left": 0, "right": 1},
+    {"rows": 1, "left": 1, "right": 0},
+    {"rows": 2, "left": 0, "right": 0},
+    {"rows": 2, "left": 0, "right": (0, 2)},
+    {"rows": 3, "left": (0, 2, 1), "right": (0, 0, 1)},
+    {"rows": 2, "left": (0, LONGEST), "right": (0, LONGEST)},
+)
+UNEVEN: Edge = {"rows": 2, "left": (0, 3), "right": (0, 2)}
+
+
+@dataclass(frozen=True)
+class PaddedBatch:
+    """(B, T) tokens, which hold `pad_value` wherever `valid` is False."""
+
+    tokens: Array
+    valid: Bools
+    pad_value: int
+
+
+@dataclass(frozen=True)
+class PackedBatch(PaddedBatch):
+    """`segment_ids` numbers each row's documents from 0. A pad has its nearest document's."""
+
+    segment_ids: Array
+
+
+def length(pick: Pick, options: Options, least: int = 1, name: str = "length") -> int:
+    low = max(least, options.min_length or 0)
+    high = max(low, LONGEST)
+    return pick.integer(name, low, low + 11, min(options.max_length or high, high))
+
+
+def row_count(pick: Pick) -> int:
+    return pick.integer("rows", 1, 4)
+
+
+def validity(pick: Pick, options: Options, rows: int, steps: int) -> Bools:
+    """Pads on the sides that `options` allow. A row may be full, or all pads."""
+
+    def count(side: str) -> int:
+        allowed = options.allows_pads(side) and pick.integer(side, 0, steps * 2 // 3, LONGEST)
+        return min(allowed, steps)
+
+    valid = np.zeros((rows, steps), bool)
+    for row in valid:
+        left, right = count("left"), count("right")
+        row[left : steps - right] = True
+    return valid
+
+
+def segments(pick: Pick, valid: Bools) -> Array:
+    """Up to four documents in each row's real tokens, often of one token."""
+    starts = np.zeros(valid.shape, np.int64)
+    for row, real in zip(starts, valid, strict=True):
+        steps = np.flatnonzero(real)
+        for _ in range(pick.integer("cuts", 0, 3)):
+            cut = pick.integer("cut", 1, len(steps) - 1, LONGEST)
+            row[steps[cut : cut + 1]] = 1
+    return starts.cumsum(axis=1)
+
+
+def ids(
+    pick: Pick,
+    options: Options,
+    shape: tuple[int, ...],
+    *,
+    colliding: int | None = None,
+    never: int | None = None,
+) -> Array:
+    """Ids that differ from their neighbours in most kinds, since equal ones hide a wrong shift."""
+    vocabulary, count = options.vocabulary or VOCABULARY, int(np.prod(shape))
+    kind = pick.choice("ids", ID_KINDS)
+    values = (np.arange(count) + (kind != "from zero")) % vocabulary
+    if kind == "wide":
+        values = pick.generator().choice(vocabulary, count, replace=count > vocabulary)
+        values[1::4], values[2::5] = vocabulary - 1 - values[1::4] % 2, 0
+    elif kind == "repeating":
+        values = pick.generator().integers(0, 3, count)
+    elif kind == "colliding" and colliding is not None and 0 <= colliding < vocabulary:
+        values[pick.integer("collision", 0, 1) :: 2] = colliding
+    if never is not None:
+        values[values == never] = (never - 1) % vocabulary
+    return values.reshape(shape).astype(np.int64)
+
+
+def padded(
+    pick: Pick, options: Options, pad_value: int, *, collisions: bool, least: int = 1
+) -> PaddedBatch:
+    steps = length(pick, options, least)
+    valid = validity(pick, options, row_count(pick), steps)
+    never = None if collisions else pad_value
+    tokens = ids(pick, options, valid.shape, colliding=pad_value, never=never)
+    return PaddedBatch(np.where(valid, tokens, pad_value), valid, pad_value)
+
+
+def ragged(pick: Pick, options: Options) -> list[tuple[Array, ...]]:
+    """Rows of `options.streams` equally long arrays. A row is empty only if `min_length` is 0."""
+    least = 1 if options.min_length is None else 0
+    lengths = [length(pick, options, least) for _ in range(row_count(pick))]
+    streams = ids(pick, options, (options.streams, sum(lengths)))
+    return [tuple(row.copy()) for row in np.split(streams, np.cumsum(lengths)[:-1], axis=1)]

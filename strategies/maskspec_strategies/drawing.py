@@ -1,0 +1,43 @@
+"""The cases of one check: every edge, then random ones."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+
+from maskspec_spec.cases import Case
+from maskspec_strategies import mask_cases, shift_cases
+from maskspec_strategies.picking import Edge, seeded
+from maskspec_strategies.recipe import RECIPES, Setup
+
+__all__ = ["RECIPES", "Drawn", "edge_cases", "mask_cases", "random_cases", "shift_cases"]
+
+
+@dataclass(frozen=True)
+class Drawn:
+    case: Case
+    numbers: tuple[int, ...]
+    """The choices that built it, from which shrinking starts."""
+
+
+def _drawn(contract: str, setup: Setup, edges: list[Edge], random: Random) -> Iterator[Drawn]:
+    """Not Hypothesis's generator, which mixes in constants from whichever modules are imported:
+    one seed would give pytest and the command line different cases.
+    """
+    seen = set()
+    for edge in edges:
+        numbers: list[int] = []
+        case = RECIPES[contract].build(seeded(random, edge, numbers), setup)
+        if tuple(numbers) not in seen:
+            seen.add(tuple(numbers))
+            yield Drawn(case, tuple(numbers))
+
+
+def edge_cases(contract: str, setup: Setup, seed: int) -> Iterator[Drawn]:
+    edges = [
+        {**edge, "device": device} for edge in RECIPES[contract].edges for device in setup.devices
+    ]
+    return _drawn(contract, setup, edges, Random(f"edges {seed}"))
+
+
+def random_cases(contract: str, setup: Setup, seed: int, count: int) -> Iterator[Drawn]:
+    return _drawn(contract, setup, [{}] * count, Random(seed))

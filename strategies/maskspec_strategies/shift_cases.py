@@ -1,0 +1,158 @@
+"""Cases for shifts, labels, positions and the loss."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from maskspec_spec.cases import Case
+from maskspec_spec.floats import FLOATS, rounded
+from maskspec_spec.oracle.shifts import step_targets
+from maskspec_strategies import batches
+from maskspec_strategies.batches import ID_KINDS, LONGEST, PADDINGS, UNEVEN, VOCABULARY
+from maskspec_strategies.picking import EDGE_SIZES, Edge, Pick, grid
+from maskspec_strategies.recipe import LAYOUTS, Setup, giving, recipe
+
+_PACKINGS: list[Edge] = [
+    {"cuts": 1, "cut": 2},
+    {"cuts": 2, "cut": (1, 2)},
+    {"cuts": (1, 2), "cut": (3, 1, 4)},
+]
+_BATCH_EDGES: list[Edge] = [
+    *(
+        {**padding, **giving(*given), "length": length, "cuts": 0}
+        for length in (1, 2, 4)
+        for padding in PADDINGS
+        for given in (("pad_value",), ("valid", "pad_value"))
+    ),
+    *(
+        {**padding, **packing, **giving("valid", "segment_ids"), "length": 6}
+        for padding in (PADDINGS[0], PADDINGS[5])
+        for packing in _PACKINGS
+    ),
+    *(
+        edge
+        for given in ((), ("pad_value",), ("valid",), ("valid", "pad_value"))
+        for edge in grid(
+            {**PADDINGS[4], **giving(*given), "length": 5, "cuts": 0}, ids=ID_KINDS, pad=(0, 2)
+        )
+    ),
+    *grid({**UNEVEN, "length": 7, "pad": -1}, layout=LAYOUTS, ids=("from zero", "wide")),
+    *grid({**UNEVEN, "cuts": (0, 2), "ids": "wide"}, length=EDGE_SIZES[5:]),
+]
+
+
+def _pad_id(pick: Pick, setup: Setup, *more: int) -> int:
+    options = setup.options
+    if options.pad_value is not None:
+        return options.pad_value
+    return pick.choice("pad", (0, 2, (options.vocabulary or VOCABULARY) - 1, *more))
+
+
+def _packed(pick: Pick, setup: Setup, inputs: dict[str, Any]) -> dict[str, Any]:
+    if setup.passes(pick, "segment_ids"):
+        return {**inputs, "segment_ids": batches.segments(pick, inputs["valid"])}
+    return inputs
+
+
+@recipe("shift", *_BATCH_EDGES)
+def shift(pick: Pick, setup: Setup) -> Case:
+    options = setup.options
+    withheld = {name for name in ("pad_value", "valid") if not setup.passes(pick, name)}
+    own_pad = setup.default_number("pad_value")
+    if "pad_value" not in withheld or "valid" not in withheld or options.pad_value is not None:
+        pad = _pad_id(pick, setup, -1)
+    else:
+        pad = own_pad or 0
+        if own_pad is None and setup.takes.keys() & withheld:
+            options = replace(options, pad_side="none")  # It can be told of pads, and is not.
+    batch = batches.padded(pick, options, pad, collisions="valid" not in withheld)
+    inputs = {"tokens": batch.tokens, "valid": batch.valid}
+    inputs = {**inputs, "pad_value": None if options != setup.options else pad}
+    return setup.case(pick, _packed(pick, setup, inputs), withheld=frozenset(withheld))
+
+
+@recipe(
+    "collate",
+    *grid({"rows": 1}, length=(1, 2, 3)),
+    *grid({"rows": 2}, length=((1, 1), (1, 2), (2, 1), (2, 2), (2, 4), (4, 2), (0, 3), (0, 0))),
+    *grid({"rows": 3, "length": (3, 5, 4)}, ids=ID_KINDS, layout=LAYOUTS),
+    *({"rows": 2, "length": (3, size), "ids": "wide"} for size in EDGE_SIZES[5:]),
+)
+def collate(pick: Pick, setup: Setup) -> Case:
+    return setup.case(pick, {"batch": batches.ragged(pick, setup.options)})
+
+
+@recipe("labels", *_BATCH_EDGES)
+def labels(pick: Pick, setup: Setup) -> Case:
+    batch = batches.padded(pick, setup.options, _pad_id(pick, setup), collisions=True)
+    inputs: dict[str, Any] = {"tokens": batch.tokens, "valid": batch.valid}
+    if (ignored := setup.options.ignore_index) >= 0:
+        batch.tokens[batch.valid & (batch.tokens == ignored)] = 1 + (ignored == 1)
+    if setup.passes(pick, "pad_value"):
+        inputs["pad_value"] = batch.pad_value
+    return setup.case(pick, _packed(pick, setup, inputs))
+
+
+@recipe("position_ids", *_BATCH_EDGES)
+def position_ids(pick: Pick, setup: Setup) -> Case:
+    steps = batches.length(pick, setup.options)
+    valid = batches.validity(pick, setup.options, batches.row_count(pick), steps)
+    return setup.case(pick, _packed(pick, setup, {"valid": valid}))
+
+
+@recipe("shift_right", *_BATCH_EDGES, *grid({**UNEVEN, "length": 6}, start=(0, 1, 2), pad=(0, 2)))
+def shift_right(pick: Pick, setup: Setup) -> Case:
+    options, pad = setup.options, _pad_id(pick, setup)
+    steps = batches.length(pick, options)
+    valid = batches.validity(pick, options, batches.row_count(pick), steps)
+    tokens = batches.ids(pick, options, valid.shape, colliding=pad, never=options.ignore_index)
+    start_id = pick.choice("start", [n for n in (1, 0, 2, 3) if n != options.ignore_index])
+    labels = np.where(valid, tokens, options.ignore_index)
+    return setup.case(pick, {"labels": labels, "start_id": start_id, "pad_value": pad})
+
+
+@recipe(
+    "loss",
+    *(
+        {**padding, "length": length, "with total_targets": total}
+        for length in (1, 2, 4)
+        for padding in PADDINGS
+        for total in (False, True)
+    ),
+    *grid({"rows": 2, "length": 3, "left": LONGEST}, gradients=(False, True), dtype=FLOATS),
+    *grid({**UNEVEN, "length": 8}, gradients=(False, True), dtype=FLOATS, spread=(2, 200)),
+    *grid({**PADDINGS[3], "length": 3, "classes": 3}, layout=LAYOUTS),
+    *grid(UNEVEN, length=(17, 65, 129, 258, 2050), dtype=("float32",)),
+)
+def loss(pick: Pick, setup: Setup) -> Case:
+    options = setup.options
+    steps = batches.length(pick, options)
+    scored = batches.validity(pick, options, batches.row_count(pick), steps)
+    classes = options.vocabulary or pick.integer("classes", 2, 7)
+    generator, dtype = pick.generator(), pick.choice("dtype", setup.dtypes)
+    if pick.flag("holes"):
+        scored[:, 1::3] = False
+    labels = np.where(scored, generator.integers(0, classes, scored.shape), options.ignore_index)
+    # A wide spread overflows a bare exp. On long rows it would overflow a float16 sum too.
+    spread = pick.choice("spread", (2, 200)) if steps < 20 else 2
+    logits = np.round(generator.uniform(-spread, spread, (*labels.shape, classes)) * 4) / 4
+    inputs: dict[str, Any] = {"logits": rounded(logits, dtype), "labels": labels}
+    if setup.passes(pick, "total_targets"):
+        targets = step_targets(labels, options.shifted, options.ignore_index)
+        count = int(np.sum(targets != options.ignore_index))
+        inputs["total_targets"] = max(count + pick.integer("more targets", 0, 9), 1)
+    gradients = setup.gradients and pick.flag("gradients")
+    return setup.case(pick, inputs, dtypes={"logits": dtype}, gradients=gradients)
+
+
+@recipe(
+    "windows",
+    *grid({"ids": "counting"}, length=range(10), width=(2, 3, 4)),
+    *grid({"length": 9, "width": 4}, ids=ID_KINDS),
+    *grid({"ids": "wide"}, length=EDGE_SIZES[9:], width=(16, 64)),
+)
+def windows(pick: Pick, setup: Setup) -> Case:
+    steps = batches.length(pick, setup.options, least=0)
+    width = pick.integer("width", 2, steps + 1, LONGEST)
+    return setup.case(pick, {"tokens": batches.ids(pick, setup.options, (steps,)), "width": width})
