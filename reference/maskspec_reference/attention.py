@@ -44,7 +44,8 @@ def attention(
     """
     check_form(form, fill)
     shapes.check_attention(q, k, v, mask, valid, segment_ids)
-    causal = mask is None if causal is None else causal
+    if causal is None:
+        causal, diagonal = (True, diagonal) if mask is None else (False, 0)
     check_sight(causal, diagonal, align, window)
     q_len, kv_len = q.shape[2], k.shape[2]
     first = first_query(q_len, kv_len, align) + diagonal

@@ -31,7 +31,7 @@ def band_mask(
     """Each row of a band is the row above, moved by one: so all are copies out of one long row."""
     start, stop = max(q_len - 1 + band.start, 0), max(q_len - 1 + band.stop, 0)
     if like.dtype in _NUMPY_DTYPES and on_host(like) and q_len:
-        cells = np.empty(q_len + kv_len, _NUMPY_DTYPES[like.dtype])
+        cells: Any = np.empty(q_len + kv_len, _NUMPY_DTYPES[like.dtype])
         cells.fill(hidden)
         cells[start:stop] = shown
         size = cells.itemsize
@@ -50,7 +50,10 @@ def range_mask(
     key = torch.arange(kv_len, dtype=narrow, device=start.device)
     # A pad is moved out of every range, which saves a pass over the mask.
     key = key[None] if valid is None else torch.where(valid, key, -1)
-    parts: list[Any] = [key[:, None, None], *(x.to(narrow)[:, None, :, None] for x in (start, stop))]
+    parts: list[Any] = [
+        key[:, None, None],
+        *(x.to(narrow)[:, None, :, None] for x in (start, stop)),
+    ]
     keys, first, after = [part.numpy() for part in parts] if on_host(key) else parts
     if visible:
         mask = keys >= first

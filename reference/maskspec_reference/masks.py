@@ -18,7 +18,9 @@ from maskspec_spec.conventions import (
 from maskspec_spec.errors import check_count, check_dense, check_shape
 
 
-def _spelling(form: Form, fill: Fill, dtype: torch.dtype | None) -> tuple[float, float, torch.dtype]:
+def _spelling(
+    form: Form, fill: Fill, dtype: torch.dtype | None
+) -> tuple[float, float, torch.dtype]:
     """What a form writes for a visible key, what for a hidden one, and in which dtype."""
     check_form(form, fill)
     if form == "additive":

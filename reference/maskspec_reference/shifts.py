@@ -76,7 +76,9 @@ def _padded(stream: Sequence[Any], real: Bools) -> Tensor:
     rows = [row for row in stream if len(row)] or list(stream)  # An empty list has no real dtype.
     flat: Any = torch.cat(rows) if isinstance(rows[0], Tensor) else np.concatenate(rows)
     check_axes("each stream in batch", flat.shape, "T")
-    padded = flat.new_zeros(real.shape) if isinstance(flat, Tensor) else np.zeros(real.shape, flat.dtype)
+    padded: Any = (
+        flat.new_zeros(real.shape) if isinstance(flat, Tensor) else np.zeros(real.shape, flat.dtype)
+    )
     padded[real] = flat
     return torch.from_numpy(padded) if isinstance(padded, np.ndarray) else padded
 
@@ -150,5 +152,5 @@ def windows(tokens: Tensor, width: int) -> list[Tensor]:
     check_count("width", width, 2)
     whole = max(len(tokens) - 1, 0) // (width - 1)
     rest = tokens[whole * (width - 1) :]
-    pieces = list(torch.unbind_copy(tokens.unfold(0, width, width - 1))) if whole else []
+    pieces = list(torch.ops.aten.unbind_copy(tokens.unfold(0, width, width - 1))) if whole else []
     return [*pieces, rest.clone()] if len(rest) > 1 else pieces

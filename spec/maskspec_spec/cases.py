@@ -70,5 +70,9 @@ class Subject(Protocol):
         """Raises Violation if the subject does. `reusing` refills that call's argument arrays."""
 
     @property
+    def shares_memory(self) -> bool:
+        """False for another process, which can neither change an argument nor keep a result."""
+
+    @property
     def has_meta_device(self) -> bool:
         """Whether the subject may be asked for a result on the meta device."""

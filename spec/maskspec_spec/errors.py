@@ -29,6 +29,11 @@ def check_count(name: str, value: Any, least: int = 0) -> None:
         raise SetupError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
+def check_seconds(seconds: object) -> None:
+    if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+        raise SetupError(f"seconds must be a positive number, not {seconds!r}")
+
+
 def check_axes(name: str, shape: Sequence[int], axes: str) -> None:
     """`axes` spells the layout, as in "B, T"."""
     if len(shape) != axes.count(",") + 1:

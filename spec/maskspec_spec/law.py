@@ -83,6 +83,10 @@ class Violation(Exception):
         """The call that gave no usable result, which may be one that a law derived."""
 
 
+class Halt(Violation):
+    """The subject broke down so badly that it is not called again."""
+
+
 class NoEvidence(Exception):
     """This case says nothing about this law, for the reason given."""
 

@@ -1,6 +1,6 @@
 """The cases of one check: every edge, then random ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 
@@ -19,7 +19,7 @@ class Drawn:
     """The choices that built it, from which shrinking starts."""
 
 
-def _drawn(contract: str, setup: Setup, edges: list[Edge], random: Random) -> Iterator[Drawn]:
+def _drawn(contract: str, setup: Setup, edges: Sequence[Edge], random: Random) -> Iterator[Drawn]:
     """Not Hypothesis's generator, which mixes in constants from whichever modules are imported:
     one seed would give pytest and the command line different cases.
     """

@@ -39,10 +39,9 @@ def _flags(pick: Pick, name: str, shape: tuple[int, ...]) -> Bools:
     kind = pick.choice(name, ("none", "all", "alternating", "lower", "random"))
     if kind == "random":
         return pick.generator().random(shape) < 0.6
-    if kind == "lower":
-        return np.broadcast_to(np.tri(*(1, *shape)[-2:], dtype=bool).reshape(shape[-2:]), shape)
-    index = np.indices(shape).sum(axis=0)
-    return np.asarray(index % 2 == 0 if kind == "alternating" else np.full(shape, kind == "all"))
+    *_, query, key = np.indices((1, *shape))
+    patterns = {"lower": key <= query, "alternating": (key + query) % 2 == 0}
+    return np.asarray(patterns.get(kind, np.full(key.shape, kind == "all"))[0])
 
 
 @recipe(
@@ -60,7 +59,7 @@ def apply_mask(pick: Pick, setup: Setup) -> Case:
     steps = batches.length(pick, setup.options, least=0)
     axes = pick.choice("axes", (2, 1, 3))
     shape = (*(batches.row_count(pick) for _ in range(axes - 1)), steps)
-    keep = _flags(pick, "keep", shape).copy()
+    keep = _flags(pick, "keep", shape)
     dtype = pick.choice("dtype", ("int64", *setup.dtypes))
     if dtype == "int64":
         return setup.case(pick, {"values": batches.ids(pick, setup.options, shape), "keep": keep})
@@ -76,7 +75,7 @@ def apply_mask(pick: Pick, setup: Setup) -> Case:
 
 def _written(visible: Bools, options: Options, dtype: str) -> Array:
     if options.form != "additive":
-        return (visible == (options.form == "keep")).astype(dtype)
+        return np.asarray(visible == (options.form == "keep"), dtype)
     return rounded(np.where(visible, 0, fill_value(options.fill, dtype)), dtype)
 
 

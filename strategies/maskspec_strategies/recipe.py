@@ -38,7 +38,9 @@ class Setup:
         device = pick.choice("device", self.devices)
         if self.passes(pick, "device"):
             inputs = {**inputs, "device": device}
-        has_arrays = any(hasattr(value, "shape") or name == "batch" for name, value in inputs.items())
+        has_arrays = any(
+            hasattr(value, "shape") or name == "batch" for name, value in inputs.items()
+        )
         layout = pick.choice("layout", self.layouts) if has_arrays else "contiguous"
         return Case(inputs, device=device, layout=layout, **details)
 

@@ -67,8 +67,8 @@ def shift(pick: Pick, setup: Setup) -> Case:
         if own_pad is None and setup.takes.keys() & withheld:
             options = replace(options, pad_side="none")  # It can be told of pads, and is not.
     batch = batches.padded(pick, options, pad, collisions="valid" not in withheld)
-    inputs = {"tokens": batch.tokens, "valid": batch.valid}
-    inputs = {**inputs, "pad_value": None if options != setup.options else pad}
+    pad_value = pad if options is setup.options else None
+    inputs = {"tokens": batch.tokens, "valid": batch.valid, "pad_value": pad_value}
     return setup.case(pick, _packed(pick, setup, inputs), withheld=frozenset(withheld))
 
 

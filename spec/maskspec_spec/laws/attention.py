@@ -76,7 +76,9 @@ def hidden_keys_get_no_gradient(trial: Trial) -> None:
         message = f"{name}[{{step}}] gets the gradient {{got}}"
         expect_equal(gradient, 0, message, where=np.isnan(gradient), axes=("step", "feature"))
     scores = case["q"].astype(np.float64) @ case["k"].swapaxes(-1, -2) / case["q"].shape[-1] ** 0.5
-    if np.abs(scores).max() < 50:  # Kernels rebuild weights from a rounded log-sum-exp.
+    error = np.abs(trial.result - trial.expected[0]) * asking
+    # Kernels rebuild large scores' weights from a rounded sum, and a wrong output has its own law.
+    if np.abs(scores).max() < 50 and error.max() <= trial.tolerance * np.abs(case["v"]).max():
         expected = softmax(scores, sight.visible).swapaxes(-1, -2) @ cotangent
         within = 2 * trial.tolerance * max(1, expected.max())
         expect_equal(gradients["v"], expected, "v gets gradient {got} for {want}", within=within)

@@ -12,6 +12,8 @@ from maskspec_spec.law import NoEvidence, Rank, Violation, expect_equal, law, re
 from maskspec_spec.trial import Trial
 
 _MAKERS = ("causal_mask", "attention_mask")
+_APART = "it runs in another process"
+_TAKE_ARRAYS = tuple(name for name in CONTRACTS if name != "causal_mask")
 
 
 @law("call.returns", *CONTRACTS, rank=Rank.GATE)
@@ -30,7 +32,8 @@ def honours_dtype(trial: Trial) -> None:
     Kernels promote, reject or misread a mask of another dtype than their scores.
     """
     require(trial.case.passes("dtype"), "no case asked for a dtype")
-    if trial.outcome.dtypes[0] not in (trial.case["dtype"], "list"):
+    require(trial.outcome.dtypes[0] != "list", "a list has no dtype")
+    if trial.outcome.dtypes[0] != trial.case["dtype"]:
         raise Violation(f"asked for {trial.case['dtype']}, received {trial.outcome.dtypes[0]}")
 
 
@@ -54,13 +57,13 @@ def honours_device(trial: Trial) -> None:
         raise Violation(f"asked for device {asked}, received {received}")
 
 
-@law("call.intact", *CONTRACTS, rank=Rank.DETAIL)
+@law("call.intact", *_TAKE_ARRAYS, rank=Rank.DETAIL)
 def leaves_arguments_intact(trial: Trial) -> None:
     """A call leaves its arguments as they were.
 
     Labels written over the tokens change what the model is given.
     """
-    require(_arrays_passed(trial), "it is given no array")
+    _arrays_passed(trial)
     if changed := trial.outcome.changed_arguments():
         raise Violation(f"the call changed its argument {changed[0]}")
 
@@ -72,6 +75,7 @@ def results_are_fresh(trial: Trial) -> None:
     A cached mask that one caller pads in place is wrong for every caller after it. Pieces from
     `windows` may be views of the tokens.
     """
+    require(trial.subject.shares_memory, _APART)
     earlier, later = trial.but(), trial.but()
     before, already_changed = earlier.results, earlier.outcome.changed_arguments()
     with earlier.outcome.edited():
@@ -83,13 +87,13 @@ def results_are_fresh(trial: Trial) -> None:
         raise Violation(f"the result shares memory with the argument {min(shared)}")
 
 
-@law("call.stateless", *CONTRACTS, rank=Rank.RELATION)
+@law("call.stateless", *_TAKE_ARRAYS, rank=Rank.RELATION)
 def ignores_earlier_calls(trial: Trial) -> None:
     """Arrays that are refilled and passed again give the result for their new values.
 
     Loaders reuse buffers, so a cache keyed by identity or address serves a stale batch.
     """
-    require(names := _arrays_passed(trial), "it is given no array")
+    names = _arrays_passed(trial)
     earlier = trial.but()
     other = trial.but(**{name: _reversed(value) for name, value in trial.case.inputs.items()})
     expected = other.results
@@ -109,8 +113,10 @@ def agrees_with_oracle(trial: Trial) -> None:
 
 
 def _arrays_passed(trial: Trial) -> list[str]:
-    arguments = trial.case.arguments
-    return [name for name in arguments if isinstance(arguments[name], np.ndarray | list)]
+    require(trial.subject.shares_memory, _APART)
+    names = [name for name, v in trial.case.arguments.items() if isinstance(v, np.ndarray | list)]
+    require(names, "it is given no array")
+    return names
 
 
 def _reversed(value: Any) -> Any:

@@ -71,7 +71,7 @@ def splitting_changes_nothing(trial: Trial) -> None:
     shares = [_denominator(part) / _denominator(trial) for part in parts]
     total = sum(share * part.result for share, part in zip(shares, parts, strict=True) if share)
     message = "row 0 and the other rows give {got} apart, and {want} together"
-    expect_equal(total, trial.result, message, within=2 * trial.tolerance * (abs(total) + 0.1))
+    expect_equal(total, trial.result, message, within=2 * trial.tolerance * (np.abs(total) + 0.1))
     with suppress(NoEvidence):
         apart = [share * _gradient(part) for share, part in zip(shares, parts, strict=True)]
         within = 2 * trial.tolerance / _denominator(trial)

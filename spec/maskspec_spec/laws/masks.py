@@ -1,6 +1,7 @@
 """Laws of who sees whom, for masks and for the kernels that apply them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -147,7 +148,9 @@ def _part(trial: Trial, rows: slice, queries: slice, keys: slice) -> Trial:
     if "segment_ids" in inputs:
         inputs["segment_ids"] = inputs["segment_ids"] - inputs["segment_ids"][:, :1]
     if case["q"] is None:
-        return trial.but(q_len=len(range(q_len)[queries]), kv_len=len(range(kv_len)[keys]), **inputs)
+        return trial.but(
+            q_len=len(range(q_len)[queries]), kv_len=len(range(kv_len)[keys]), **inputs
+        )
     if case["mask"] is not None:
         inputs["mask"] = case["mask"][rows, :, queries, keys]
     q, k, v = case["q"][rows, :, queries], case["k"][rows, :, keys], case["v"][rows, :, keys]
@@ -227,7 +230,7 @@ def reduces_to_the_triangle(trial: Trial) -> None:
     """
     case, (q_len, kv_len) = trial.case, lengths(trial)
     require(trial.causal and q_len == kv_len, "no case is causal and square")
-    neutral = {
+    neutral: dict[str, Callable[[Any], Any]] = {
         "window": lambda _: kv_len,
         "chunk": lambda _: kv_len,
         "prefix_len": lambda _: 0,
@@ -235,7 +238,9 @@ def reduces_to_the_triangle(trial: Trial) -> None:
         "segment_ids": np.zeros_like,
     }
     given = [name for name in neutral if case[name] is not None]
-    built_in = [name for name in given if getattr(trial.options, name, None) or name in case.withheld]
+    built_in = [
+        name for name in given if getattr(trial.options, name, None) or name in case.withheld
+    ]
     require(given and not built_in, "no case has an input that can be made neutral")
     plain = trial.but(**{name: neutral[name](case[name]) for name in given})
     triangle = oracle.causal_mask(kv_len, form="keep", diagonal=trial.options.diagonal)

@@ -61,7 +61,8 @@ def inputs_ignore_their_target(trial: Trial) -> None:
     else:
         after = trial.but(batch=[tuple(tokens[:, r, real]) for r, real in enumerate(before.valid)])
     message = f"input {{step}} moves from {{want}} to {{got}} when tokens after {step} change"
-    expect_equal(shifted(after).inputs[..., : step + 1], before.inputs[..., : step + 1], message)
+    judged = before.mask & shifted(after).mask & (np.arange(before.mask.shape[1]) <= step)
+    expect_equal(shifted(after).inputs, before.inputs, message, where=judged)
 
 
 @law("shift.next-token", *_SHIFTS)

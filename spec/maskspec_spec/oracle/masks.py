@@ -30,7 +30,7 @@ def in_form(visible: Bools, form: Form, fill: Fill, dtype: DTypeLike | None = No
     check_form(form, fill)
     if form == "additive":
         kind = np.dtype(dtype or np.float32)
-        return np.where(visible, kind.type(0), kind.type(fill_value(fill, kind.name)))
+        return np.where(visible, np.array(0, kind), np.array(fill_value(fill, kind.name), kind))
     return (visible if form == "keep" else ~visible).astype(dtype or bool)
 
 
@@ -192,7 +192,9 @@ def attention(
     check_form(form, fill)
     shapes.check_attention(q, k, v, mask, optional(valid), optional(segment_ids))
     scores = q.astype(np.float64) @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
-    sight |= {"causal": mask is None if causal is None else causal, "form": "keep"}
+    if causal is None and mask is not None:
+        sight |= {"causal": False, "diagonal": 0}
+    sight = {"causal": causal is not False, "form": "keep", **sight}
     visible = attention_mask(
         q.shape[2], k.shape[2], window, valid=valid, segment_ids=segment_ids, **sight
     )
@@ -201,7 +203,7 @@ def attention(
         mask = mask[:, None] if mask.ndim == 3 else mask
         if form == "additive":
             hidden = max(fill_value(fill, mask.dtype.name), fill_value("min", mask.dtype.name))
-            visible = visible & (mask > hidden)
+            visible = visible & (mask > hidden * (1 - 2**-7))  # As rounded in bfloat16, too.
             scores = scores + np.where(visible, mask, 0)
         else:
             visible = visible & visible_in(mask, form)
