@@ -1,0 +1,38 @@
+"""The executable specification of causal masks, padding masks and input/target shifts.
+
+maskspec.check(make_mask, "causal_mask")     # a function, against a contract
+maskspec.audit(model, maskspec.ids(50257))   # a whole model, for leaks
+"""
+
+from importlib import import_module
+from types import ModuleType
+
+from maskspec.auditing.audit import audit
+from maskspec.auditing.hugging_face import causal_lm
+from maskspec.checking.check import check
+from maskspec.reporting.report import ConformanceError, LawResult, Report
+from maskspec.testing import audit_tests, check_tests
+from maskspec_spec.errors import SetupError
+from maskspec_spec.models import ids, reals, times
+
+__all__ = [
+    "ConformanceError",
+    "LawResult",
+    "Report",
+    "SetupError",
+    "audit",
+    "audit_tests",
+    "causal_lm",
+    "check",
+    "check_tests",
+    "ids",
+    "reals",
+    "times",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import on first use, since torch and Hypothesis are slow to load."""
+    if name in ("oracle", "reference", "strategies"):
+        return import_module(f"maskspec.{name}")
+    raise AttributeError(f"module 'maskspec' has no attribute {name!r}")

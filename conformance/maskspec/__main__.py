@@ -1,0 +1,3 @@
+from maskspec.cli import main
+
+main()

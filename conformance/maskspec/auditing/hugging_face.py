@@ -1,0 +1,56 @@
+"""A Hugging Face causal language model, wired up for `audit`."""
+
+import inspect
+from importlib.util import find_spec
+from typing import Any
+
+from maskspec.targets import describe_error
+from maskspec_spec.errors import SetupError
+from maskspec_spec.models import ids
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+def load(name_or_folder: str, trust_remote_code: bool = False) -> Any:
+    if not find_spec("transformers"):
+        raise SetupError("hf: targets need transformers: install maskspec with its [hf] extra")
+    from transformers import AutoModelForCausalLM
+
+    try:
+        return AutoModelForCausalLM.from_pretrained(
+            name_or_folder, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:
+        mend = "pass --trust-remote-code to run its code" if "custom code" in str(error) else ""
+        raise SetupError(
+            f"loading {name_or_folder} {describe_error(error)}: "
+            f"{mend or 'give the name or folder of a causal language model'}"
+        ) from error
+
+
+def causal_lm(model: Any) -> dict[str, Any]:
+    """The arguments that audit a transformers causal LM: `audit(**causal_lm(model))`.
+
+    Packed batches get no attention mask and no cache, which is when transformers keeps
+    documents apart.
+    """
+    names = inspect.signature(model.forward).parameters
+    cache = next((name for name in _CACHE_NAMES if name in names), None)
+
+    def forward(input_ids: Any, valid: Any, position_ids: Any) -> Any:
+        extras = {"attention_mask": None if valid.all() else valid.long()}
+        extras |= {"position_ids": position_ids, "use_cache": False}
+        return model(input_ids, **{name: v for name, v in extras.items() if name in names})
+
+    def without_positions(input_ids: Any, valid: Any) -> Any:
+        return forward(input_ids, valid, None)
+
+    def step(input_ids: Any, state: Any) -> tuple[Any, Any]:
+        output = model(input_ids, use_cache=True, **{str(cache): state})
+        kept = (getattr(output, name) for name in _CACHE_NAMES if name in output)
+        return output.logits, next(kept, None)
+
+    fn = forward if "position_ids" in names else without_positions
+    fn.__name__ = type(model).__name__
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    return {"fn": fn, "streams": ids(vocabulary), "step": step if cache else None}

@@ -1,0 +1,102 @@
+"""One operation as a rule sees it, and the table of rules."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskspec.auditing.trace.shadows import CONSTANT, Shadow, Shadows
+
+HIDING = -1e30
+"""A score this low absorbs any ordinary one, and softmax gives it exactly 0 beside one."""
+EXTREME = 1e12
+
+
+@dataclass
+class Context:
+    shadows: Shadows
+    extremes: bool = False
+    """A huge constant has reached a value that depends on the input, as in masking pads by id.
+
+    A whole row of scores may then be as low as the hidden ones, so only -inf still hides.
+    """
+
+
+@dataclass
+class Operation:
+    func: Any
+    name: str
+    arguments: dict[str, Any]
+    context: Context
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments.get(name)
+
+    @property
+    def first(self) -> Any:
+        return next(iter(self.arguments.values()))
+
+    def tensors(self) -> Iterator[Tensor]:
+        for name, value in self.arguments.items():
+            for part in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(part, Tensor) and name != "out":
+                    yield part
+
+    def shadow(self, value: Any) -> Shadow:
+        shadows = self.context.shadows
+        if isinstance(value, Tensor):
+            return shadows.read(value)
+        return torch.zeros(2, dtype=shadows.dtype, device="cpu")
+
+    def dense(self, tensor: Tensor) -> Shadow:
+        return self.shadow(tensor).expand(2, *tensor.shape)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        return not self.shadow(tensor)[0].any()
+
+    def constants(self, value: Any, test: Callable[[Any], Any]) -> Tensor | None:
+        """Where `value` is a constant that passes `test`. None for nowhere.
+
+        Only constants cut a dependence: a weight that is 0 today may not be tomorrow.
+        """
+        if not isinstance(value, Tensor):
+            return torch.tensor(True, device="cpu") if value is not None and test(value) else None
+        constant = self.shadow(value)[0] == CONSTANT
+        if not constant.any():
+            return None
+        unexpanded = value[tuple(slice(None if stride else 1) for stride in value.stride())]
+        found: Tensor = constant & test(unexpanded)
+        return found if found.any() else None
+
+    def hides(self, value: Any) -> Any:
+        return value == -torch.inf if self.context.extremes else _widened(value) <= HIDING
+
+    def note_extremes(self, *values: Any, reaching: Tensor | None = None) -> None:
+        for value in values if not self.context.extremes else ():
+            inexact = (
+                value.is_floating_point() if isinstance(value, Tensor) else type(value) is float
+            )
+            huge = self.constants(value, lambda v: abs(v) >= EXTREME) if inexact else None
+            if huge is not None and (reaching is None or (huge & reaching).any()):
+                self.context.extremes = True
+
+
+def _widened(value: Any) -> Any:
+    """In float16, HIDING itself would round to -inf."""
+    return value.float() if getattr(value, "dtype", None) == torch.float16 else value
+
+
+Rule = Callable[[Operation], Shadow | tuple[Shadow, ...]]
+RULES: dict[str, Rule] = {}
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    """A rule gives the shadow of each output, or one for all. It runs before the operation."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register

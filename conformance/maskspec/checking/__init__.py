@@ -1,0 +1,1 @@
+"""Running a function against the laws of a contract."""

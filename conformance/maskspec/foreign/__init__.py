@@ -1,0 +1,1 @@
+"""Implementations in other languages: test vectors, and child processes."""

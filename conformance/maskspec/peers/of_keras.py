@@ -1,0 +1,27 @@
+"""Adapters for Keras, on its torch back end."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from maskspec.peers.peer import SILENT_ON_EMPTY_ROWS, Peer
+
+
+def _attend(q: Any, k: Any, v: Any, **options: Any) -> Any:
+    swapped = (part.transpose(1, 2) for part in (q, k, v))
+    return keras.ops.dot_product_attention(*swapped, **options).transpose(1, 2)
+
+
+def causal(q: Any, k: Any, v: Any) -> Any:
+    return _attend(q, k, v, is_causal=True)
+
+
+def masked(q: Any, k: Any, v: Any, mask: Any) -> Any:
+    return _attend(q, k, v, mask=mask)
+
+
+def peers() -> Iterator[Peer]:
+    name = "ops.dot_product_attention"
+    yield Peer(f"{name}, is_causal", "attention", causal, {"align": "top_left"})
+    yield Peer(f"{name}, mask", "attention", masked, {"form": "keep"}, {}, SILENT_ON_EMPTY_ROWS)

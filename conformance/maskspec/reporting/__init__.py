@@ -1,0 +1,1 @@
+"""One report, for the terminal, pytest, JSON and HTML."""

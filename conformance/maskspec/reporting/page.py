@@ -1,0 +1,21 @@
+"""Reports as one self-contained HTML page."""
+
+from collections.abc import Sequence
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from maskspec.reporting.report import Report
+from maskspec.reporting.text import tally_line
+from maskspec_spec.laws import LAWS
+
+
+def as_html(reports: Sequence[Report]) -> str:
+    environment = Environment(
+        loader=PackageLoader("maskspec.reporting", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    template = environment.get_template("page.html")
+    return template.render(reports=reports, laws=LAWS, tally_line=tally_line)

@@ -1,0 +1,91 @@
+"""What a check or an audit found."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+FORMAT_VERSION = 1
+
+Status = Literal["pass", "fail", "inconclusive"]
+LawStatus = Literal["proved", "held", "failed", "accepted", "inconclusive", "not_run"]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A small grid of text cells, cut from a larger one if `caption` says so."""
+
+    title: str
+    cells: list[list[str]]
+    wrong: list[list[bool]]
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    message: str
+    call: str
+    inputs: dict[str, str] = field(default_factory=dict)
+    pictures: list[Picture] = field(default_factory=list)
+    details: dict[str, str] = field(default_factory=dict)
+    size: int = 0
+    """The longest sequence in the input."""
+
+
+@dataclass(frozen=True)
+class LawResult:
+    law: str
+    status: LawStatus
+    summary: str
+    reason: str = ""
+    """Why it failed, was waived or did not run, or what its verdict rests on."""
+    cases: int = 0
+    counterexample: Counterexample | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    status: Status
+    subject: str
+    location: str
+    contract: str
+    results: Mapping[str, LawResult]
+    """By law id, the most telling first."""
+    seed: int
+    options: Mapping[str, str]
+    cases: int
+    sizes: list[int]
+    seconds: float
+    replay: str
+    notes: list[str]
+
+    @property
+    def failures(self) -> list[LawResult]:
+        return [result for result in self.results.values() if result.status == "failed"]
+
+    def __str__(self) -> str:
+        from maskspec.reporting.text import as_text
+
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Report {self.status}: {self.subject!r} as {self.contract}>"
+
+    def __bool__(self) -> bool:
+        return self.status == "pass"
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2, allow_nan=False)
+
+    def to_html(self) -> str:
+        from maskspec.reporting.page import as_html
+
+        return as_html([self])
+
+
+class ConformanceError(AssertionError):
+    """The verdict was not "pass"."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report

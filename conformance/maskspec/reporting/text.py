@@ -1,0 +1,81 @@
+"""A report as plain text."""
+
+from collections import Counter
+from itertools import zip_longest
+from typing import get_args
+
+from maskspec.reporting.report import LawResult, LawStatus, Picture, Report
+
+
+def printable(text: str) -> str:
+    """Users' text stays text: no line break or escape sequence gets through."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def as_text(report: Report) -> str:
+    results = report.results.values()
+    if report.failures:
+        lead, *others = report.failures
+        lines = failure_lines(report, lead)
+        if echoes := [result.law for result in others if result.counterexample]:
+            lines.append(_field("also", ", ".join(echoes)))
+        lines += [_field("stale", f"{r.law}: {r.reason}") for r in others if not r.counterexample]
+    else:
+        subject = f"{report.location}  {report.subject}".strip()
+        lines = [f"{report.status.upper()}  {subject} as {report.contract}"]
+    for result in results:
+        if result.status in ("accepted", "inconclusive"):
+            label = "accepted" if result.status == "accepted" else "unsure"
+            lines.append(_field(label, f"{result.law}: {result.reason}"))
+    if report.options:
+        lines.append(_field("declared", ", ".join(f"{k}={v}" for k, v in report.options.items())))
+    lines += [_field("note", note) for note in report.notes]
+    skipped: dict[str, list[str]] = {}
+    for result in results:
+        if result.status == "not_run":
+            skipped.setdefault(result.reason, []).append(result.law)
+    lines += [_field("not run", f"{', '.join(laws)}: {why}") for why, laws in skipped.items()]
+    return "\n".join(map(printable, [*lines, tally_line(report)]))
+
+
+def failure_lines(report: Report, result: LawResult) -> list[str]:
+    lines = [f"FAIL  {result.law}   {result.summary}"]
+    found = result.counterexample
+    call = found.call if found else report.subject
+    lines.append(_field("subject", f"{report.location}  {call}".strip()))
+    if found is None:
+        return [*lines, _field("found", result.reason)]
+    lines += [_field(name, text) for name, text in found.inputs.items()]
+    lines.append(_field("found", found.message))
+    lines += _drawn(found.pictures[:2]) + _drawn(found.pictures[2:])
+    lines += [_field(name, text) for name, text in found.details.items()]
+    return [*lines, _field("replay", report.replay)]
+
+
+def tally_line(report: Report) -> str:
+    counts = Counter(result.status for result in report.results.values())
+    order = get_args(LawStatus)
+    laws = ", ".join(f"{counts[s]} {s.replace('_', ' ')}" for s in order if counts[s]) or "no laws"
+    sizes = ", ".join(map(str, report.sizes))
+    if len(report.sizes) > 5:
+        sizes = f"{report.sizes[0]} to {report.sizes[-1]}"
+    return f"{laws}; {report.cases} cases, sizes {sizes or 'none'}, {report.seconds:.1f} s"
+
+
+def _field(name: str, text: str) -> str:
+    return f"  {name:<9} {text}"
+
+
+def _drawn(pictures: list[Picture]) -> list[str]:
+    """Pictures side by side, with an arrow at each row that has a wrong cell."""
+    if not pictures:
+        return []
+    columns = []
+    for picture in pictures:
+        width = max((len(cell) for row in picture.cells for cell in row), default=1)
+        rows = [" " + " ".join(cell.rjust(width) for cell in row) for row in picture.cells]
+        columns.append([picture.title, *rows])
+    columns.append([pictures[0].caption, *("<-" * any(row) for row in pictures[-1].wrong)])
+    widths = [max(map(len, column)) + 3 for column in columns]
+    rows_of_parts = zip_longest(*columns, fillvalue="")
+    return ["  " + "".join(map(str.ljust, parts, widths)).rstrip() for parts in rows_of_parts]

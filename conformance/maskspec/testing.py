@@ -1,0 +1,94 @@
+"""One pytest item for each law, on the same engine as `check` and `audit`."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+
+from maskspec.auditing.audit import audit
+from maskspec.checking.check import check
+from maskspec.reporting.report import Report
+from maskspec.reporting.text import failure_lines, printable
+from maskspec.reporting.verdict import selected_laws
+from maskspec_spec.contracts import contract_named
+from maskspec_spec.errors import SetupError
+from maskspec_spec.models import Stream
+
+if TYPE_CHECKING:
+    import pytest
+
+
+def check_tests(fn: Callable[..., object], contract: str, **options: Any) -> Callable[..., None]:
+    """A test with one item for each law: `test_mask = check_tests(make_mask, "causal_mask")`.
+
+    The options are those of `check`. The search runs once, for all the items.
+    """
+    contract_named(contract)
+    overridable = ("seed", "examples", "seconds", "devices")
+    return _tests(lambda **given: check(fn, contract, **given), contract, options, overridable)
+
+
+def audit_tests(
+    fn: Callable[..., Any], streams: Stream | Mapping[str, Stream], **options: Any
+) -> Callable[..., None]:
+    """As `check_tests`, for `audit`: `test_model = audit_tests(model, ids(1000))`."""
+    return _tests(
+        lambda **given: audit(fn, streams, **given), "model", options, ("seed", "seconds")
+    )
+
+
+def _tests(
+    run: Callable[..., Report], contract: str, options: dict[str, Any], overridable: tuple[str, ...]
+) -> Callable[..., None]:
+    import pytest
+
+    laws = [law.id for law in selected_laws(contract, options.get("laws"), options.get("accept"))]
+    if not laws:
+        raise SetupError("laws selects nothing, so there would be no test")
+
+    @pytest.mark.maskspec
+    @pytest.mark.parametrize("law", laws)
+    def test(law: str, request: pytest.FixtureRequest) -> None:
+        flags = {name: request.config.getoption(f"maskspec_{name}", None) for name in overridable}
+        given = options | {name: value for name, value in flags.items() if value is not None}
+        try:
+            report = _once(request, lambda: run(**given | {"raises": False}))
+        except SetupError as error:
+            raise pytest.fail.Exception(printable(f"SetupError: {error}"), pytrace=False) from None
+        _conclude(report, law)
+
+    return test
+
+
+def _once(request: "pytest.FixtureRequest", run: Callable[[], Report]) -> Report:
+    """Share one run among a test's items, through a file, which pytest-xdist's workers all see."""
+    from filelock import FileLock
+
+    folder = request.getfixturevalue("tmp_path_factory").getbasetemp()
+    folder = folder.parent if hasattr(request.config, "workerinput") else folder
+    # A remote worker's folder outlives the run, so the run's id is part of the name.
+    run_id = getattr(request.config, "workerinput", {}).get("testrunuid", "")
+    name = f"{run_id} {request.node.parent.nodeid} {request.node.originalname}"
+    parameters = {k: v for k, v in request.node.callspec.indices.items() if k != "law"}
+    path = folder / f"maskspec-{sha256(f'{name} {parameters}'.encode()).hexdigest()[:24]}"
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            path.write_bytes(pickle.dumps(run()))
+        report: Report = pickle.loads(path.read_bytes())
+    return report
+
+
+def _conclude(report: Report, law: str) -> None:
+    import pytest
+
+    result = report.results[law]
+    if result.status == "failed":
+        pytest.fail("\n".join(map(printable, failure_lines(report, result))), pytrace=False)
+    if result.status == "accepted":
+        pytest.xfail(printable(result.reason))
+    # Skips alone would make a gate green without evidence.
+    unexplained = all(other.status != "inconclusive" for other in report.results.values())
+    if result.status == "inconclusive" or (report.status == "inconclusive" and unexplained):
+        pytest.fail(printable(f"INCONCLUSIVE  {law}: {result.reason}"), pytrace=False)
+    if result.status == "not_run":
+        pytest.skip(printable(result.reason))
