@@ -1,0 +1,234 @@
+import copy
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from maskspec import ConformanceError, SetupError, audit, causal_lm, ids, reals
+from models import HELD, LEAKY, PROVED, VOCABULARY, Mixer, Transformer, mixer, one_pair
+
+judge = partial(audit, raises=False)
+TOKENS = ids(VOCABULARY)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def built(build, seed=0):
+    torch.manual_seed(seed)
+    return build()
+
+
+@pytest.mark.parametrize("name", LEAKY)
+def test_leak_is_caught(name, seed):
+    law, build = LEAKY[name]
+    assert judge(**built(build, seed), seed=seed).results[law].status == "failed"
+
+
+@pytest.mark.parametrize("name", [*PROVED, *HELD])
+def test_right_model_passes(name, seed):
+    report = audit(**built((PROVED | HELD)[name], seed), seed=seed)
+    assert report.results["model.future"].status == ("proved" if name in PROVED else "held")
+
+
+def test_a_failure_reads_well():
+    with pytest.raises(ConformanceError) as raised:
+        audit(**LEAKY["no shift"][1]())
+    found = raised.value.report.failures[0].counterexample
+    assert (
+        found.message
+        == "the prediction for step 1 depends on r[1], the target it is scored against"
+    )
+    assert found.call == "predict on 1 row of 2 steps"
+    assert found.inputs["r"] != found.inputs["r'"]
+    assert found.pictures[1].cells[0][:3] == [".", "#", "."]
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "source"),
+    [
+        ("centred convolution", "in conv (Conv1d)", "m.conv("),
+        ("mask lost in training", "in Mixer", ".softmax("),
+        ("no mask", "in layers.layers.0.self_attn (MultiheadAttention)", "self.layers("),
+    ],
+)
+def test_the_crossing_is_located(name, module, source):
+    details = judge(**LEAKY[name][1]()).failures[0].counterexample.details
+    path, line = details["line"].rsplit(":", 1)
+    assert details["crosses"] == module
+    with open(path) as file:
+        assert source in file.readlines()[int(line) - 1]
+
+
+def test_one_pair_at_length_2048():
+    report = judge(**mixer(lambda m, h: one_pair(h, 1500, 1e-6)), length=2048)
+    assert "step 1500 of row" in report.failures[0].reason
+    assert "x[1501]" in report.failures[0].reason
+
+
+@pytest.mark.parametrize("library", ["numpy", "jax.numpy"])
+def test_other_arrays(library):
+    xp = pytest.importorskip(library)
+    table = xp.asarray(np.random.default_rng(0).normal(size=(VOCABULARY, 4)))
+    report = judge(lambda x: xp.cumsum(table[x], axis=1), TOKENS, length=[6, 9])
+    assert (report.status, report.results["model.future"].status) == ("pass", "held")
+    assert "only experiments" in str(report)
+    assert judge(lambda x: xp.flip(table[x], axis=1), TOKENS, length=6).status == "fail"
+
+
+def test_a_leak_within_rounding_is_not_a_pass():
+    table = np.random.default_rng(0).normal(size=(VOCABULARY, 4)).astype(np.float32)
+    assert judge(lambda x: table[x] + 1e-6 * table[x][:, ::-1], TOKENS).status == "inconclusive"
+
+
+def test_outputs_of_each_kind():
+    model = Mixer(lambda m, h: m.attend(h))
+    buffer = torch.zeros(3, 12, VOCABULARY)
+    assert judge(lambda x: (model(x), None), TOKENS, length=12).status == "pass"
+    assert judge(lambda x: SimpleNamespace(logits=model(x)), TOKENS, length=12).status == "pass"
+    assert judge(lambda x: model(x)[:, -3:], TOKENS).status == "pass"
+    assert (
+        judge(lambda x: buffer.copy_(model(x).flip(1).detach()), TOKENS, length=12).status == "fail"
+    )
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y: 0 * x,
+        lambda x, y: x * torch.nan,
+        lambda x, y: x.cumsum(1),
+        lambda x, y: (x + y).log(),
+        lambda x, y: (x + y)[:, -1:],
+    ],
+)
+def test_no_pass_without_evidence(fn):
+    assert judge(fn, {"x": reals(2), "y": reals(2)}).status == "inconclusive"
+
+
+def test_an_unseeded_model_fails_only_for_that():
+    report = judge(lambda x: x + np.random.default_rng().random(), reals(2))
+    assert [failure.law for failure in report.failures] == ["model.repeatable"]
+
+
+@pytest.mark.parametrize(
+    ("mend", "fn", "streams", "options"),
+    [
+        ("no time axis", lambda x: x.mean(1), reals(4), {}),
+        ("no time axis", lambda x: x.mean(1), reals(4), {"length": 9}),
+        ("no time axis", lambda x: x.mT, reals(4), {}),
+        (r"must return \(B, T'", lambda x: x.sum(), reals(4), {}),
+        ("past an embedding of 5", nn.Embedding(5, 2), ids(6), {}),
+        ("never ran.*ZeroDivision", lambda x: 1 / 0, reals(), {}),
+        ("'memory'", lambda x, memory: x, reals(), {}),
+        ("streams must be", lambda x: x, 5, {}),
+        ("limit", lambda x: x, reals(), {"length": 10**9}),
+        ("no option 'lenght'", lambda x: x, reals(), {"lenght": 3}),
+        ("lazy", nn.LazyLinear(2), reals(2), {}),
+    ],
+)
+def test_a_mistake_names_its_mend(mend, fn, streams, options):
+    with pytest.raises(SetupError, match=mend):
+        audit(fn, streams, **options)
+
+
+def test_a_refused_length_is_reported():
+    report = audit(Transformer(1, longest=64), TOKENS)
+    assert report.sizes == [12, 64]
+    assert "length 300 was not run" in str(report)
+
+
+def test_right_padding_can_be_declared():
+    arguments = LEAKY["right padding assumed"][1]()
+    assert audit(**arguments, pad_side="right").results["model.padding"].status == "proved"
+
+
+def test_no_room_for_float64(monkeypatch):
+    monkeypatch.setattr("maskspec.auditing.sandbox.free_bytes", lambda device: 0)
+    report = audit(Transformer(1), TOKENS, length=12)
+    assert "no evidence from float64" in str(report)
+    assert judge(Transformer(1, mask=False), TOKENS, length=12).status == "fail"
+
+
+class Restless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = nn.Embedding(9, 4, max_norm=0.5), nn.BatchNorm1d(4)
+        self.rnn, self.config = nn.LSTM(4, 4, batch_first=True), SimpleNamespace(calls=[])
+
+    def forward(self, x):
+        self.config.calls.append(1)
+        self.last = x
+        return self.rnn(self.norm(self.embed(x).mT).mT)
+
+
+@pytest.mark.parametrize("interrupt_at", [1, 40, 90, None])
+def test_everything_is_left_as_found(interrupt_at):
+    model, calls = Restless(), iter(range(1, 10**6))
+    model.rnn.eval()
+    model.embed.weight.grad = torch.ones(9, 4)
+
+    def fn(x):
+        output = model(x)
+        if next(calls) == interrupt_at:
+            raise KeyboardInterrupt
+        return output
+
+    def state():
+        return (
+            [(id(t), t.dtype, t.tolist()) for t in model.state_dict(keep_vars=True).values()],
+            [(module.training, sorted(vars(module))) for module in model.modules()],
+            (model.embed.weight.grad.tolist(), copy.deepcopy(model.config)),
+            (torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_rng_state().tolist()),
+            (random.getstate(), np.random.get_state()[2]),
+        )
+
+    before = state()
+    with pytest.raises(KeyboardInterrupt if interrupt_at else ConformanceError):
+        audit(fn, ids(9))
+    assert state() == before
+
+
+def test_a_module_is_found_by_being_called():
+    holder = {"model": LEAKY["no mask behind a zero gate"][1]()["fn"]}
+    assert judge(lambda x: holder["model"](x), TOKENS).status == "fail"
+    assert not holder["model"].gate.any()
+
+
+def tiny_llama():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_attention_heads=2, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+def test_llama_packs_only_without_its_cache():
+    llama = tiny_llama()
+    for cache, status in ((False, "proved"), (True, "failed")):
+
+        def fn(x, position_ids, cache=cache):
+            return llama(x, position_ids=position_ids, use_cache=cache)
+
+        assert judge(fn, TOKENS, length=12).results["model.documents"].status == status
+
+
+def test_a_hugging_face_model_is_wired_up(cli, tmp_path):
+    report = audit(**causal_lm(llama := tiny_llama()), length=[8, 12])
+    assert [law for law, r in report.results.items() if r.status == "not_run"] == ["model.target"]
+    llama.save_pretrained(tmp_path / "llama")
+    assert cli("audit", "hf:llama", "--length", 8)[0] == 0
+
+
+def test_remote_code_is_not_run_unasked(cli, tmp_path):
+    pytest.importorskip("transformers")
+    mapping = '"auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}'
+    (tmp_path / "config.json").write_text(f'{{"model_type": "own", {mapping}}}')
+    (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    code, _, error = cli("audit", f"hf:{tmp_path}")
+    assert (code, "--trust-remote-code" in error, (tmp_path / "ran").exists()) == (2, True, False)

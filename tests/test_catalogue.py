@@ -1,0 +1,42 @@
+"""Every faulty function fails on its smallest input, and no correct one does."""
+
+import pytest
+
+from correct import CORRECT
+from faulty import FAULTS
+from maskspec import check, oracle, reference
+from maskspec_spec.contracts import CONTRACTS
+from maskspec_spec.laws import LAWS
+from models import LEAKY
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault_is_caught_and_shrunk(name, seed):
+    fn, contract, law, size, options = FAULTS[name]
+    report = check(fn, contract, raises=False, seed=seed, **options)
+    assert report.status == "fail"
+    assert report.results[law].status == "failed"
+    assert report.results[law].counterexample.size == size
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_correct_function_passes(name, seed):
+    fn, contract, options = CORRECT[name]
+    assert check(fn, contract, seed=seed, **options).status == "pass"
+
+
+@pytest.mark.parametrize("contract", CONTRACTS)
+def test_reference_meets_every_law(contract, seed):
+    report = check(getattr(reference, contract), contract, seed=seed)
+    assert {result.status for result in report.results.values()} == {"held"}
+    assert report.sizes[-1] == 2050
+
+
+@pytest.mark.parametrize("contract", CONTRACTS)
+def test_oracle_passes(contract):
+    assert check(getattr(oracle, contract), contract, arrays="numpy", examples=10).status == "pass"
+
+
+def test_every_law_has_a_subject_that_it_catches():
+    caught = {fault.law for fault in FAULTS.values()} | {law for law, _ in LEAKY.values()}
+    assert caught == set(LAWS)

@@ -1,0 +1,185 @@
+"""How `check` treats its caller: verdicts, waivers, mistakes, and what it leaves behind."""
+
+import json
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from causal_masks import double_loop, off_by_one, triangle_and_transpose
+from faulty import FAULTS
+from knowledge_tracing import held_out_auc
+from maskspec import ConformanceError, SetupError, check, reference
+from maskspec.checking.search import Pace
+
+judge = partial(check, raises=False, examples=5)
+
+
+def test_a_failure_reads_well(monkeypatch, request):
+    monkeypatch.chdir(request.config.rootpath)
+    with pytest.raises(ConformanceError) as raised:
+        check(off_by_one, "causal_mask")
+    assert str(raised.value).splitlines()[:9] == [
+        "FAIL  mask.no-future   A query must not see a later key.",
+        "  subject   examples/causal_masks.py:22  off_by_one(size=2)",
+        "  found     query 0 sees key 1",
+        "  expected   received",
+        "   . x        . .       <-",
+        "   . .        . .",
+        "  cause     it matches the spec with the diagonal moved up by one",
+        "  replay    maskspec check examples/causal_masks.py:off_by_one --as causal_mask --seed 0",
+        "  also      mask.softmax, call.oracle",
+    ]
+    assert json.loads(raised.value.report.to_json())["version"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("inverted", "form='block'"),
+        ("weak fill", "fill=-10000.0"),
+        ("diagonal down", "diagonal=-1"),
+        ("transposed", "transposed"),
+        ("wrong corner", "align='top_left'"),
+        ("window one too wide", "window_counts_self=False"),
+        ("labels shifted too", "shifted=True"),
+        ("positions by column", "pad_side='right'"),
+        ("bfloat16 count", None),
+        ("pad is EOS", None),
+    ],
+)
+def test_the_cause_names_a_declaration_that_fits(name, cause):
+    fn, contract, _, _, options = FAULTS[name]
+    details = judge(fn, contract, seconds=60, **options).failures[0].counterexample.details
+    assert cause in details["cause"] if cause else "cause" not in details
+
+
+def test_waivers():
+    broken = {result.law: "known" for result in judge(off_by_one, "causal_mask").failures}
+    waived = judge(off_by_one, "causal_mask", accept=broken)
+    assert (waived.status, waived.results["mask.no-future"].status) == ("pass", "accepted")
+    assert judge(off_by_one, "causal_mask", accept={"mask.no-future": "known"}).status == "fail"
+    stale = judge(triangle_and_transpose, "causal_mask", accept=broken)
+    assert stale.status == "fail"
+    assert "stale" in str(stale)
+
+
+def test_no_pass_without_evidence():
+    fine = triangle_and_transpose
+    assert judge(fine, "causal_mask", laws=[]).status == "inconclusive"
+    assert judge(fine, "causal_mask", laws=["call.device"]).status == "inconclusive"
+    assert judge(lambda n: None, "causal_mask", laws=["mask.corner"]).status == "fail"
+    assert (
+        judge(lambda n: None, "causal_mask", accept={"call.returns": "?"}).status == "inconclusive"
+    )
+    with pytest.raises(ConformanceError):
+        check(fine, "causal_mask", laws=[])
+
+
+@pytest.mark.parametrize(
+    "result", ["text", {}, object(), [[1], [1, 2]], torch.zeros(2, 2, dtype=torch.cfloat), 3]
+)
+@pytest.mark.parametrize("contract", ["causal_mask", "collate"])
+def test_nonsense_is_a_failure(contract, result):
+    assert judge(lambda x: result, contract).failures[0].law == "call.returns"
+
+
+@pytest.mark.parametrize(
+    ("mend", "fn", "contract", "options"),
+    [
+        ("did you mean 'causal_mask'", off_by_one, "causal", {}),
+        ("did you mean 'form'", off_by_one, "causal_mask", {"from": "keep"}),
+        ("unknown option 'shifted'", off_by_one, "causal_mask", {"shifted": True}),
+        ("mask.no-future", off_by_one, "causal_mask", {"accept": {"mask.nofuture": "x"}}),
+        ("give a reason", off_by_one, "causal_mask", {"accept": {"mask.corner": ""}}),
+        ("laws=", off_by_one, "causal_mask", {"laws": "mask.corner"}),
+        ("'heads'.*give it a default", lambda n, heads: 0, "causal_mask", {}),
+        ("cannot be called with", lambda: 0, "causal_mask", {}),
+        ("pass a function", 3, "causal_mask", {}),
+        ("cannot hold", off_by_one, "causal_mask", {"fill": -1e9, "dtypes": [torch.float16]}),
+        ("window", reference.attention, "attention", {"window": 0}),
+        ("devices asks for cuda:99", off_by_one, "causal_mask", {"devices": ["cuda:99"]}),
+        ("arrays", off_by_one, "causal_mask", {"arrays": "cupy"}),
+    ],
+)
+def test_a_mistake_names_its_mend(mend, fn, contract, options):
+    with pytest.raises(SetupError, match=mend):
+        check(fn, contract, **options)
+
+
+def test_inputs_follow_the_signature():
+    calls = []
+
+    def mask(n, flavour="plain", *, dtype=None, **others):
+        calls.append((n, flavour, dtype, others))
+        return reference.causal_mask(n, dtype)
+
+    judge(mask, "causal_mask", min_length=2, max_length=20)
+    sizes, flavours, dtypes, others = zip(*calls, strict=True)
+    assert (min(sizes), max(sizes), set(flavours), any(others)) == (2, 20, {"plain"}, False)
+    assert {None, torch.bfloat16} < set(dtypes)
+
+
+def test_a_seed_fixes_the_cases():
+    def cases(seed):
+        seen = []
+        judge(lambda t: seen.append(t.tolist()) or reference.shift(t), "shift", seed=seed)
+        return seen
+
+    assert cases(1) == cases(1) != cases(2)
+
+
+def test_random_state_and_settings_are_kept():
+    def noisy(n):
+        return off_by_one(n) + 0 * (random.random() + np.random.rand() + torch.rand(()))
+
+    def state():
+        return (
+            random.getstate(),
+            np.random.get_state()[1:][0].tolist(),
+            np.random.get_state()[2],
+            torch.get_rng_state().tolist(),
+            settings.default,
+        )
+
+    before = state()
+    judge(noisy, "causal_mask")
+    assert state() == before
+
+
+@settings(max_examples=1)
+@given(st.none())
+def test_it_runs_inside_a_property_test(_):
+    assert judge(off_by_one, "causal_mask").status == "fail"
+
+
+def test_a_slow_subject_is_told_what_it_missed():
+    report = check(double_loop, "causal_mask", seconds=0.5, examples=5)
+    assert 2050 not in report.sizes
+    assert "too slow for cases of size" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("cost", "affords"), [(lambda n: 0.5, True), (lambda n: 4e-6 * n * n, False)]
+)
+def test_only_cost_that_grows_skips_a_size(cost, affords):
+    pace = Pace(3.0)
+    for size in (1, 2, 3, 64, 128, 258):
+        pace.record(size, cost(size), 1)
+    assert pace.affords(2050) is affords
+
+
+def test_jax_arrays():
+    jnp = pytest.importorskip("jax.numpy")
+    options = {"arrays": "jax", "max_length": 2, "dtypes": ["bfloat16"]}
+    assert judge(lambda v, keep: jnp.where(keep, v, 0), "apply_mask", **options).status == "pass"
+    assert judge(lambda v, keep: v + 0, "apply_mask", seconds=0.1, **options).status == "fail"
+
+
+def test_without_the_shift_a_model_reads_its_answer():
+    assert held_out_auc(shifted=False) > 0.99
+    assert held_out_auc(shifted=True) == pytest.approx(0.5, abs=0.03)

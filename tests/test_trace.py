@@ -1,0 +1,245 @@
+"""Soundness: every dependence that an experiment finds is in the trace."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from maskspec import audit
+from maskspec.auditing.trace.shadows import FIRST_INPUT, Abstain
+from maskspec.auditing.trace.tracer import Tracer
+from models import mixer
+
+N = 4
+with torch.random.fork_rng():
+    torch.manual_seed(0)
+    WEIGHT = torch.nn.Parameter(torch.randn(N, N))
+    KERNEL = torch.nn.Parameter(torch.randn(N, N, 3))
+    LSTM = torch.nn.LSTM(N, N // 2, batch_first=True, bidirectional=True)
+    GRU = torch.nn.GRU(N, N, batch_first=True)
+LOWER = torch.ones(N, N).tril()
+ORDER = torch.tensor([2, 0, 0, 3])
+LOWEST = torch.finfo(torch.float32).min
+
+
+def written(index, how="copy_"):
+    def write(a, b):
+        getattr(a[index], how)(b[index].clone())
+        return a
+
+    return write
+
+
+def assigned(a, b):
+    a = a.clone()
+    a[:, ORDER[[0, 3]]] = b[:, 2:]
+    return a
+
+
+def choice(b):
+    return b.argmax(-1, keepdim=True)
+
+
+def attend(a, b, **options):
+    return F.scaled_dot_product_attention(a[:, None], b[:, None], b[:, None], **options)[:, 0]
+
+
+def through_a_view(a, b):
+    a = a.contiguous()
+    a.view(-1)[3:9] += b.reshape(-1)[20:26].clone()
+    return a
+
+
+# Each takes two (2, N, N) tensors and gives one.
+STEPS = {
+    "add": lambda a, b: a + b,
+    "multiply": lambda a, b: a * b.tanh(),
+    "times zeros": lambda a, b: a * LOWER,
+    "divide": lambda a, b: (a * LOWER) / (1 + b * b),
+    "weights": lambda a, b: a @ WEIGHT,
+    "masked weights": lambda a, b: (WEIGHT * LOWER) @ a,
+    "right mask": lambda a, b: a @ LOWER,
+    "product": lambda a, b: (a @ b.mT).tanh(),
+    "sparse product": lambda a, b: (a.tril() @ b.triu()).tanh(),
+    "baddbmm": lambda a, b: torch.baddbmm(LOWER.log(), a, b).softmax(-1),
+    "transpose": lambda a, b: a.mT,
+    "reshape": lambda a, b: a.reshape(N, 2, N).transpose(0, 1),
+    "odd reshape": lambda a, b: a.reshape(-1)[1:31].view(10, 3)[:8, :2].reshape(1, N, N) + 0 * b,
+    "expand": lambda a, b: a[:, 1:2].expand(-1, N, -1).clone(),
+    "unfold": lambda a, b: F.pad(a, (0, 0, 1, 0)).unfold(1, 2, 1).sum(-1),
+    "diagonal": lambda a, b: a.diagonal(0, 1, 2).diag_embed(),
+    "flip": lambda a, b: a.flip(1),
+    "roll": lambda a, b: a.roll(1, 1),
+    "cat": lambda a, b: torch.cat([a[:, :1], b[:, :-1]], 1),
+    "stack": lambda a, b: torch.stack([a[0], b[1]]),
+    "reflect": lambda a, b: F.pad(a, (2, 0), "reflect")[..., :N],
+    "copy": written((slice(None), 1)),
+    "add in place": written((0, slice(None, None, 2)), "add_"),
+    "multiply in place": written((..., slice(1, 3)), "mul_"),
+    "through a view": through_a_view,
+    "assign": assigned,
+    "fill": lambda a, b: a.masked_fill_(LOWER == 0, 0.5),
+    "out": lambda a, b: torch.add(a, b, out=torch.empty_like(a)),
+    "where": lambda a, b: torch.where(LOWER > 0, a, b),
+    "where varying": lambda a, b: torch.where(b > 0, a, 1.0),
+    "and": lambda a, b: ((a > 0) & (LOWER > 0) | (b > 1)).float(),
+    "cumsum": lambda a, b: a.cumsum(1),
+    "cummax": lambda a, b: a.cummax(2)[0],
+    "mean": lambda a, b: b + a.mean(-1, keepdim=True),
+    "amax": lambda a, b: b + a.amax((0, 2))[:, None],
+    "sort": lambda a, b: a.sort(-1)[0],
+    "norm": lambda a, b: F.layer_norm(a, (N,)),
+    "batch norm": lambda a, b: F.batch_norm(a, None, None, training=True),
+    "group norm": lambda a, b: F.group_norm(a, 2),
+    "softmax": lambda a, b: (a + LOWER.log()).softmax(-1) @ b,
+    "strict softmax": lambda a, b: a.masked_fill(LOWER.T > 0, LOWEST).softmax(-1) @ b,
+    "weak softmax": lambda a, b: a.masked_fill(LOWER == 0, -5).softmax(-1) @ b,
+    "softmax by value": lambda a, b: a.masked_fill((b > 0) | (LOWER == 0), LOWEST).softmax(-1) @ b,
+    "added by value": lambda a, b: (
+        ((a > 0) * LOWEST).masked_fill(LOWER == 0, LOWEST).softmax(-1) @ b
+    ),
+    "causal attention": lambda a, b: attend(a, b, is_causal=True),
+    "masked attention": lambda a, b: attend(a, b, attn_mask=LOWER.T > 0),
+    "empty attention": lambda a, b: attend(a, b, attn_mask=LOWER.T * LOWEST),
+    "index": lambda a, b: a[:, ORDER],
+    "index_select": lambda a, b: a.index_select(2, ORDER),
+    "varying index": lambda a, b: a[0][choice(b)[..., 0]],
+    "two indices": lambda a, b: a[torch.arange(2)[:, None], choice(b)[..., 0]],
+    "gather": lambda a, b: a.gather(1, choice(b).expand(-1, -1, N)),
+    "fixed gather": lambda a, b: a.gather(1, ORDER[:, None].expand(2, N, N)),
+    "embedding": lambda a, b: F.embedding(choice(b)[..., 0], a[1].contiguous()),
+    "scatter": lambda a, b: a.scatter(2, choice(b), b),
+    "scatter over time": lambda a, b: a.scatter_add(1, choice(b), b),
+    "index_add": lambda a, b: a.index_add(1, ORDER, b),
+    "convolution": lambda a, b: F.conv1d(F.pad(a.mT, (2, 0)), KERNEL).mT,
+    "dilated": lambda a, b: F.conv1d(a.mT, KERNEL, padding=2, dilation=2).mT,
+    "masked kernel": lambda a, b: F.conv1d(a.mT, KERNEL * LOWER[1, :3], padding=1).mT,
+    "pool": lambda a, b: F.avg_pool1d(a.mT, 3, 1, 1).mT + F.max_pool1d(b, 2).repeat(1, 1, 2),
+    "lstm": lambda a, b: LSTM(a)[0],
+    "lstm state": lambda a, b: b + LSTM(a)[1][1].transpose(0, 1).reshape(2, 1, N),
+    "gru": lambda a, b: GRU(a)[0],
+    "complex": lambda a, b: torch.view_as_real(
+        torch.view_as_complex(a.contiguous().view(2, N, 2, 2)) * 1j
+    ).flatten(2),
+    "fft": lambda a, b: torch.fft.irfft(torch.fft.rfft(a), N),
+    "solve": lambda a, b: torch.linalg.solve_triangular(
+        a.tanh(), b, upper=False, unitriangular=True
+    ),
+    "solve right": lambda a, b: torch.linalg.solve_triangular(
+        a.tanh(), b, upper=True, left=False, unitriangular=True
+    ),
+}
+programs = st.lists(
+    st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 9), st.integers(0, 9)),
+    min_size=1,
+    max_size=5,
+)
+
+
+def execute(program, x):
+    values = [x]
+    with torch.no_grad():
+        for name, a, b in program:
+            values.append(STEPS[name](values[-1 - a % len(values)], values[-1 - b % len(values)]))
+        return torch.stack(values)
+
+
+def assert_sound(program, per_step):
+    """Label each step, or each element, then change each in turn."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(2, N, N, generator=generator)
+    labels = FIRST_INPUT + np.arange(2 * N if per_step else x.numel()).reshape(
+        x.shape[: 3 - per_step]
+    )
+    tracer, given = Tracer(labels.max()), x.clone()
+    tracer.label(given, labels, labels)
+    output = tracer.run(lambda: execute(program, given), [*LSTM.modules(), *GRU.modules()])
+    earliest, latest = tracer.interval(output, axes=4)
+    # Another input too: a proof must hold for all values, not only for those that were traced.
+    for base in (x, -x.abs(), x.abs()):
+        before = execute(program, base.clone())
+        for cell in np.ndindex(labels.shape):
+            changed = base.clone()
+            changed[cell] = 2 * torch.randn(changed[cell].shape, generator=generator)
+            after = execute(program, changed)
+            moved = ((after != before) & after.isfinite() & before.isfinite()).numpy()
+            assert ((earliest <= labels[cell]) & (labels[cell] <= latest))[moved].all()
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_each_rule_is_sound(name):
+    for per_step in (False, True):
+        assert_sound([("flip", 0, 0), (name, 1, 0)], per_step)
+
+
+@settings(max_examples=250)
+@given(programs, st.booleans())
+def test_random_programs_are_sound(program, per_step):
+    try:
+        assert_sound(program, per_step)
+    except Abstain as reason:
+        assert "unknown" not in str(reason)
+
+
+def in_a_thread(h):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: h.detach().flip(1)).result()
+
+
+def through_shared_memory(h):
+    array = np.zeros(h.shape, np.float32)
+    torch.from_numpy(array).copy_(h.detach())
+    return torch.tensor(array[:, ::-1].copy())
+
+
+def swallowed(h):
+    try:
+        return h.sum().item()
+    except BaseException:
+        return 0
+
+
+# Each leak is switched off by a weight, so that only the trace could be fooled.
+ESCAPES = {
+    "item": lambda h: h.sum().item(),
+    "bool": lambda h: 1.0 if h.sum() > 0 else 2.0,
+    "tolist": lambda h: torch.tensor(h.tolist()).flip(1),
+    "numpy": lambda h: torch.from_numpy(h.detach().numpy()[:, ::-1].copy()),
+    "asarray": lambda h: float(np.asarray(h.detach()).sum()),
+    "list of tensors": lambda h: torch.tensor([h[0, -1, 0].detach()]),
+    "list index": lambda h: torch.eye(2)[0, [(h[0, -1, 0] > 0).long()]],
+    "shape": lambda h: len((h > 0).nonzero()),
+    "mask index": lambda h: len(h[h > 0]),
+    "equal": lambda h: float(torch.equal(h[:, 0], h[:, -1])),
+    "text": lambda h: len(str(h)),
+    "sign of zero": lambda h: (h.flip(1) * 0).signbit(),
+    "thread": in_a_thread,
+    "shared memory": through_shared_memory,
+    "swallowed": swallowed,
+    "unknown": lambda h: h.detach().float().histc(2)[0],
+}
+
+
+@pytest.mark.parametrize("name", ESCAPES)
+def test_what_cannot_be_followed_is_not_proved(name):
+    off = torch.nn.Parameter(torch.tensor([0.0, 1.0]), requires_grad=False)
+    arguments = mixer(lambda m, h: m.off[0] * ESCAPES[name](h), off=off)
+    report = audit(**arguments, length=6, laws=["model.future"])
+    assert report.results["model.future"].status == "held"
+    assert any(note.startswith("no proof") for note in report.notes)
+
+
+def test_the_report_names_the_operation_and_line():
+    report = audit(**mixer(lambda m, h: 0 * h.detach().float().histc(2)[0]), length=6)
+    assert "aten.histc.default at" in str(report)
+    assert "test_trace.py:" in str(report)
+
+
+def test_a_torch_that_cannot_be_traced_is_audited_by_experiment(monkeypatch):
+    monkeypatch.delattr("maskspec.auditing.private.bound_arguments")
+    report = audit(**mixer(lambda m, h: m.attend(h)), length=6)
+    assert report.results["model.future"].status == "held"
