@@ -1,0 +1,116 @@
+"""`nox` runs lint, types and tests. `nox -l` lists the rest."""
+
+import os
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.reuse_existing_virtualenvs = True
+
+# Pinned so that a new torch cannot turn the default sessions red. `cpu` covers the range.
+TORCH = os.environ.get("MASKSPEC_TORCH", "torch==2.13.0")
+MATRIX = [("3.10", "2.4.1"), ("3.12", "2.6.0"), ("3.11", "2.13.0"), ("3.13", "2.14.1")]
+
+
+def install(session, *more, extras="test"):
+    session.install(TORCH, "-e", f".[{extras}]", *more)
+
+
+@nox.session
+def lint(session):
+    session.install("ruff", "import-linter")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    folders = os.pathsep.join(["spec", "reference", "strategies", "conformance"])
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": folders})
+
+
+@nox.session
+def types(session):
+    install(session, "mypy", "types-psutil")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session):
+    """`nox -s tests -- --seeds 20` runs the catalogues of subjects on more seeds."""
+    install(session, "jax", "nox", "onnx", "pre-commit", extras="test,hf")
+    session.run("pytest", "-q", "-n", "auto", *session.posargs)
+
+
+@nox.session(venv_backend="micromamba|venv")
+@nox.parametrize("python,torch", MATRIX)
+def cpu(session, torch):
+    """The tests on each torch version. conda-forge's CPU builds are far smaller than pip's."""
+    if session.venv_backend == "micromamba":
+        session.conda_install(f"pytorch-cpu={torch}", channel="conda-forge", auto_offline=False)
+    else:
+        session.install(f"torch=={torch}")
+    session.install(".[test]")
+    session.run("pytest", "-q", "-n", "auto", *session.posargs)
+
+
+@nox.session
+def cuda(session):
+    """The CUDA tests. Without a GPU it fails."""
+    if not shutil.which("nvidia-smi"):
+        session.error("no NVIDIA GPU: nvidia-smi was not found")
+    session.install(os.environ.get("MASKSPEC_TORCH", "torch"), "-e", ".[test]")
+    session.run("pytest", "-q", "-m", "cuda", "--require-cuda", *session.posargs)
+
+
+@nox.session
+def package(session):
+    """Install from a wheel and from a git URL, and run outside the checkout."""
+    folder, root = Path(session.create_tmp()).resolve(), Path.cwd()
+    session.install(TORCH)
+    session.run("pip", "wheel", "-q", "--no-deps", "-w", folder, ".")
+    session.chdir(folder)
+    square = "torch.nn:Transformer.generate_square_subsequent_mask"
+    for source in (next(folder.glob("*.whl")), f"git+{root.as_uri()}"):
+        session.install(str(source))
+        session.run("maskspec", "check", square, "--as", "causal_mask", "--html", "report.html")
+        session.run("pip", "uninstall", "-q", "-y", "maskspec")
+
+
+def rewrite(page, table):
+    """Replace what stands between a page's two markers."""
+    marker = "<!-- generated -->"
+    before, _, after = Path(page).read_text().split(marker)
+    Path(page).write_text(f"{before}{marker}\n{table.strip()}\n{marker}{after}")
+
+
+@nox.session
+def peers(session):
+    """Regenerate the table in docs/peers.md."""
+    install(session, extras="peers")
+    rewrite(
+        "docs/peers.md", session.run("maskspec", "peers", "--markdown", silent=True, stderr=None)
+    )
+
+
+@nox.session
+def bench(session):
+    """Time ours beside each alternative, and regenerate the table in docs/benchmarks.md."""
+    install(session, "causal-certificate", extras="test,hf")
+    rewrite(
+        "docs/benchmarks.md", session.run("python", "benchmarks/speed.py", silent=True, stderr=None)
+    )
+
+
+@nox.session
+def models(session):
+    """Audit real models: every causal-LM type of transformers, distilgpt2 and EduKTM's AKT."""
+    install(session, "pandas", "scikit-learn", extras="hf")
+    session.install("--no-deps", "EduKTM==0.0.10")
+    session.run("python", "benchmarks/real_models.py")
+    session.run("python", "benchmarks/causal_lms.py", *session.posargs)
+
+
+@nox.session
+def mutation(session):
+    """Mutate the reference, and count the mutants that the laws alone kill."""
+    install(session, "cosmic-ray")
+    session.run("python", "benchmarks/mutation.py", *session.posargs)
