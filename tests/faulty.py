@@ -240,6 +240,11 @@ def causal(q, k, **rules):
     return mask(q.shape[2], k.shape[2], form="keep", **rules)
 
 
+def clamped(q, k, v):
+    scores = (q @ k.mT * q.shape[-1] ** -0.5).clamp(-50, 50)
+    return (scores + mask(q.shape[2], k.shape[2])).softmax(-1).nan_to_num() @ v
+
+
 def only_if(condition):
     return lambda q, k, v: right.attention(q, k, v, causal=not condition(q))
 
@@ -282,6 +287,15 @@ kernel(
     "fill of -1e4", "attention.large-scores", 2, lambda q, k, v: plain(q, k, v, causal(q, k), -1e4)
 )
 kernel("unscaled", "call.oracle", 2, lambda q, k, v: right.attention(q * q.shape[-1] ** 0.5, k, v))
+kernel("keys detached", "attention.gradient", 2, lambda q, k, v: right.attention(q, k.detach(), v))
+kernel(
+    "two-way in float16 only",
+    "call.oracle",
+    2,
+    lambda q, k, v, mask=None: right.attention(
+        q, k, v, mask, causal=mask is None and q.dtype != torch.float16
+    ),
+)
 kernel("backward unmasked", "attention.gradient", 2, leaky_backward)
 kernel(
     "window kernel",
@@ -433,3 +447,46 @@ fault(
     lambda t, w: [p for p in right.windows(t, w) if len(p) == w],
 )
 fault("one too wide", "windows", "windows.width", 3, lambda t, w: right.windows(t, w + 1))
+
+fault("loss detached", "loss", "loss.gradient", 2, lambda x, y: right.loss(x, y).detach())
+fault(
+    "labels in a byte",
+    "loss",
+    "call.oracle",
+    2,
+    lambda x, y: right.loss(x, y.where(y < 0, y % 256)),
+)
+fault(
+    "few documents",
+    "shift",
+    "shift.both-ends",
+    5,
+    lambda t, valid, segment_ids: right.shift(t, 0, valid, segment_ids.clamp(max=3)),
+)
+kernel(
+    "undeclared window",
+    "mask.sees-the-rest",
+    1025,
+    lambda q, k, v: right.attention(q, k, v, window=1024),
+)
+kernel(
+    "window of 513",
+    "mask.window",
+    513,
+    lambda q, k, v: right.attention(q, k, v, window=513),
+    window=512,
+)
+fault(
+    "window lost in decoding",
+    "attention_mask",
+    "mask.window",
+    257,
+    lambda q, kv: mask(q, kv, 256 if q > 1 else None),
+    window=256,
+)
+kernel(
+    "scores clamped",
+    "call.oracle",
+    2,
+    lambda q, k, v: right.attention(q, k, v) if q.dtype != torch.float32 else clamped(q, k, v),
+)

@@ -1,6 +1,7 @@
 """Small models: right ones, and ones with a planted leak of each kind."""
 
 import math
+import random
 
 import torch
 import torch.nn.functional as F
@@ -281,6 +282,30 @@ LEAKY = {
     ),
     "chunked scan": ("model.future", lambda: mixer(lambda m, h: chunked_scan(m, h, 64))),
     "gap to the next event": ("model.future", lambda: timed(leaky=True)),
+    "mask lost on a random branch": (
+        "model.future",
+        lambda: mixer(
+            lambda m, h: m.attend(h, None if m.training and random.random() < 0.2 else True)
+        ),
+    ),
+    "mask lost when long, in eval with gradients": (
+        "model.future",
+        lambda: mixer(
+            lambda m, h: m.attend(
+                h, None if h.shape[1] > 64 and torch.is_grad_enabled() > m.training else True
+            )
+        ),
+    ),
+    "one pair in training, untraceable": (
+        "model.future",
+        lambda: mixer(lambda m, h: one_pair(h, 40) * (h.sum().item() != 0 and m.training)),
+    ),
+    "no mask behind a clamped gate": (
+        "model.future",
+        lambda: mixer(
+            lambda m, h: m.gate.clamp(0, 1) * m.attend(h, None), gate=nn.Parameter(torch.zeros(1))
+        ),
+    ),
     "no shift": ("model.target", lambda: tracing(shifted=False)),
     "side channel": ("model.target", side_channel),
     "batch norm": (
@@ -295,12 +320,20 @@ LEAKY = {
         "model.rows",
         lambda: mixer(lambda m, h: torch.arange(len(h))[:, None, None].sin()),
     ),
+    "one row squeezed": (
+        "model.rows",
+        lambda: mixer(lambda m, h: h.softmax(-1 if len(h) > 1 else 1)),
+    ),
     "table by length": (
         "model.length",
         lambda: mixer(lambda m, h: 1e-6 * torch.linspace(0, 1, h.shape[1])[:, None]),
     ),
     "state": ("model.repeatable", lambda: mixer(remembering)),
     "input overwritten": ("model.repeatable", scribbling),
+    "pads overwritten": (
+        "model.repeatable",
+        lambda: {"fn": lambda x, valid: x.masked_fill_(~valid, 0), "streams": reals()},
+    ),
     "pads through a convolution": (
         "model.padding",
         lambda: padded(lambda m, h, valid: convolve(m, h, 2), conv=conv()),

@@ -106,6 +106,7 @@ def test_outputs_of_each_kind():
         lambda x, y: x.cumsum(1),
         lambda x, y: (x + y).log(),
         lambda x, y: (x + y)[:, -1:],
+        lambda x, y: (x + y) * (torch.nan if x.shape[1] > 64 else 1),
     ],
 )
 def test_no_pass_without_evidence(fn):
@@ -130,6 +131,9 @@ def test_an_unseeded_model_fails_only_for_that():
         ("streams must be", lambda x: x, 5, {}),
         ("limit", lambda x: x, reals(), {"length": 10**9}),
         ("no option 'lenght'", lambda x: x, reals(), {"lenght": 3}),
+        ("meta device", nn.Linear(2, 2, device="meta"), reals(2), {}),
+        ("cannot be called", lambda x: x, reals(), {"step": lambda x: x}),
+        ("must return a pair", lambda x: x, reals(), {"step": lambda x, state: x}),
         ("lazy", nn.LazyLinear(2), reals(2), {}),
     ],
 )
@@ -161,10 +165,11 @@ class Restless(nn.Module):
         super().__init__()
         self.embed, self.norm = nn.Embedding(9, 4, max_norm=0.5), nn.BatchNorm1d(4)
         self.rnn, self.config = nn.LSTM(4, 4, batch_first=True), SimpleNamespace(calls=[])
+        self.count, self.generator = np.zeros(1), torch.Generator()
 
     def forward(self, x):
         self.config.calls.append(1)
-        self.last = x
+        self.last, self.count[0] = x, torch.rand((), generator=self.generator).item()
         return self.rnn(self.norm(self.embed(x).mT).mT)
 
 
@@ -186,6 +191,7 @@ def test_everything_is_left_as_found(interrupt_at):
             [(module.training, sorted(vars(module))) for module in model.modules()],
             (model.embed.weight.grad.tolist(), copy.deepcopy(model.config)),
             (torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_rng_state().tolist()),
+            (model.count.tolist(), model.generator.get_state().tolist()),
             (random.getstate(), np.random.get_state()[2]),
         )
 
@@ -195,10 +201,27 @@ def test_everything_is_left_as_found(interrupt_at):
     assert state() == before
 
 
-def test_a_module_is_found_by_being_called():
-    holder = {"model": LEAKY["no mask behind a zero gate"][1]()["fn"]}
-    assert judge(lambda x: holder["model"](x), TOKENS).status == "fail"
-    assert not holder["model"].gate.any()
+def test_nan_in_training_only_is_not_a_pass():
+    assert (
+        judge(**mixer(lambda m, h: h * (torch.nan if m.training else 1))).status == "inconclusive"
+    )
+
+
+@pytest.mark.parametrize("method", ["__call__", "forward"])
+def test_a_module_is_found_by_being_called(method):
+    holder = SimpleNamespace(model=LEAKY["no mask behind a zero gate"][1]()["fn"])
+    assert judge(lambda x: getattr(holder.model, method)(x), TOKENS).status == "fail"
+    assert not holder.model.gate.any()
+
+
+@pytest.mark.parametrize(("mask", "status"), [(True, "pass"), (False, "fail")])
+@pytest.mark.parametrize("script", [False, True])
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_and_scripted_models(script, mask, status):
+    model = Mixer(lambda m, h: h.cumsum(1) if mask else h.flip(1))
+    example = torch.zeros(3, 12, dtype=torch.long)
+    wrapped = torch.jit.trace(model, example) if script else torch.compile(model, backend="eager")
+    assert judge(wrapped, TOKENS, length=12).status == status
 
 
 def tiny_llama():

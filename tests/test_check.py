@@ -76,6 +76,13 @@ def test_no_pass_without_evidence():
     assert (
         judge(lambda n: None, "causal_mask", accept={"call.returns": "?"}).status == "inconclusive"
     )
+    waived = {"laws": ["mask.corner"], "accept": {"mask.corner": "?"}}
+    assert judge(lambda n: None, "causal_mask", **waived).status == "fail"
+    tiny = judge(lambda n: fine(n) if n < 2 else None, "causal_mask", accept={"call.returns": "?"})
+    assert tiny.status == "inconclusive"
+    assert (
+        judge(lambda q, k, v: q * torch.nan, "attention", laws=["mask.no-future"]).status != "pass"
+    )
     with pytest.raises(ConformanceError):
         check(fine, "causal_mask", laws=[])
 

@@ -191,6 +191,10 @@ def test_windows(call):
         ("mask", "attention", [[[[[1.0]]]]] * 3 + [[[True]]], {}),
         ("k must", "attention", [[[[[1.0]]]], [[[[1.0, 2.0]]]], [[[[1.0]]]]], {}),
         ("labels", "loss", [[[[0.0]]], [[0, 0]]], {}),
+        ("labels", "loss", [[[[0.0], [0.0]]], [[0, 0.5]]], {}),
+        ("total_targets", "loss", [[[[0.0], [0.0]]], [[0, 0]], 0], {}),
+        ("start_id", "shift_right", [[[1]], 0.5, 0], {}),
+        ("causal", "attention_mask", [2, 2], {"causal": "no"}),
         ("width", "windows", [[1, 2], 1], {}),
     ],
 )

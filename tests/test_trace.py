@@ -102,6 +102,9 @@ STEPS = {
     "added by value": lambda a, b: (
         ((a > 0) * LOWEST).masked_fill(LOWER == 0, LOWEST).softmax(-1) @ b
     ),
+    "logarithm of a mask": lambda a, b: (
+        (a > 0).float().log().masked_fill(LOWER == 0, LOWEST).softmax(-1) @ b
+    ),
     "causal attention": lambda a, b: attend(a, b, is_causal=True),
     "masked attention": lambda a, b: attend(a, b, attn_mask=LOWER.T > 0),
     "empty attention": lambda a, b: attend(a, b, attn_mask=LOWER.T * LOWEST),
@@ -217,6 +220,7 @@ ESCAPES = {
     "equal": lambda h: float(torch.equal(h[:, 0], h[:, -1])),
     "text": lambda h: len(str(h)),
     "sign of zero": lambda h: (h.flip(1) * 0).signbit(),
+    "dlpack": lambda h: torch.from_dlpack(torch.to_dlpack(h.detach())).flip(1),
     "thread": in_a_thread,
     "shared memory": through_shared_memory,
     "swallowed": swallowed,

@@ -61,7 +61,9 @@ def native(
         import torch
 
         kind = None if dtype is None else getattr(torch, dtype)
-        return laid_out(torch.from_numpy(values.copy()).to(device, kind), layout)
+        return laid_out(
+            torch.from_numpy(np.array(values, order="C")).to(device, kind, copy=True), layout
+        )
     if arrays == "jax":
         import jax.numpy as jnp
 
@@ -90,7 +92,8 @@ def _copy(tensor: Any) -> Any:
 
 
 def _kind(value: object) -> str:
-    return "None" if value is None else f"a {type(value).__name__}"
+    holding = " that holds None or text" * isinstance(value, list | tuple)
+    return "None" if value is None else f"a {type(value).__name__}{holding}"
 
 
 def assign(target: Any, source: Any) -> None:

@@ -4,8 +4,28 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
+
+
+class Drawn(NamedTuple):
+    """A hash of each generator's state."""
+
+    python: int
+    numpy: int
+    torch: int
+
+
+def fingerprint() -> Drawn:
+    legacy: Any = np.random.get_state()
+    of_torch = sys.modules["torch"].get_rng_state().numpy().tobytes()
+    return Drawn(hash(random.getstate()), hash((legacy[1].tobytes(), legacy[2])), hash(of_torch))
+
+
+def drawn_since(before: Drawn) -> Drawn:
+    """Each generator's state, or 0 for one that was not drawn from."""
+    return Drawn(*(now * (now != then) for now, then in zip(fingerprint(), before, strict=True)))
 
 
 def reseed(seed: int) -> None:

@@ -55,7 +55,7 @@ def _tests(
             report = _once(request, lambda: run(**given | {"raises": False}))
         except SetupError as error:
             raise pytest.fail.Exception(printable(f"SetupError: {error}"), pytrace=False) from None
-        _conclude(report, law)
+        _conclude(report, law, laws)
 
     return test
 
@@ -78,10 +78,12 @@ def _once(request: "pytest.FixtureRequest", run: Callable[[], Report]) -> Report
     return report
 
 
-def _conclude(report: Report, law: str) -> None:
+def _conclude(report: Report, law: str, items: list[str]) -> None:
     import pytest
 
-    result = report.results[law]
+    # A crash fails every item, unless it has an item of its own.
+    unlisted = [failure for failure in report.failures if failure.law not in items]
+    result = unlisted[0] if unlisted else report.results[law]
     if result.status == "failed":
         pytest.fail("\n".join(map(printable, failure_lines(report, result))), pytrace=False)
     if result.status == "accepted":

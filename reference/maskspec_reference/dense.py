@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskspec_reference.ranges import Band
+from maskspec_reference.ranges import Device
 
 _NUMPY_DTYPES = {
     torch.bool: np.bool_,
@@ -26,20 +26,41 @@ def on_host(like: Tensor) -> bool:
 
 
 def band_mask(
-    q_len: int, kv_len: int, band: Band, shown: float, hidden: float, like: Tensor
+    q_len: int,
+    kv_len: int,
+    start: int,
+    stop: int,
+    shown: float,
+    hidden: float,
+    dtype: torch.dtype,
+    device: Device,
+    valid: Tensor | None = None,
 ) -> Tensor:
-    """Each row of a band is the row above, moved by one: so all are copies out of one long row."""
-    start, stop = max(q_len - 1 + band.start, 0), max(q_len - 1 + band.stop, 0)
-    if like.dtype in _NUMPY_DTYPES and on_host(like) and q_len:
-        cells: Any = np.empty(q_len + kv_len, _NUMPY_DTYPES[like.dtype])
+    """Query i sees the real keys from i + start up to i + stop.
+
+    Each row of a band is the row above, moved by one: so all are copied out of one long row.
+    """
+    seen = slice(max(q_len - 1 + start, 0), max(q_len - 1 + stop, 0))
+    like = torch.empty(0, device=device)
+    if dtype in _NUMPY_DTYPES and q_len and on_host(like):
+        cells: Any = np.empty(q_len + kv_len, _NUMPY_DTYPES[dtype])
         cells.fill(hidden)
-        cells[start:stop] = shown
+        cells[seen] = shown
         size = cells.itemsize
-        moving = np.ndarray((q_len, kv_len), cells.dtype, cells, (q_len - 1) * size, (-size, size))
-        return torch.from_numpy(moving.copy())
-    row = like.new_full((q_len + kv_len,), hidden)
-    row[start:stop] = shown
-    return row.as_strided((q_len, kv_len), (1, 1)).flip(0).contiguous()
+        band: Any = np.ndarray(
+            (q_len, kv_len), cells.dtype, cells, (q_len - 1) * size, (-size, size)
+        )
+        if valid is None:
+            return torch.from_numpy(band.copy())
+        # One of the two values is all zero bits, so one bitwise pass hides the pads.
+        keys = np.where(valid.numpy(), shown, hidden).astype(cells.dtype)[:, None, None]
+        hide = np.bitwise_and if shown else np.bitwise_or
+        bits = hide(band.view(f"u{size}"), keys.view(f"u{size}"), order="C")
+        return torch.from_numpy(bits.view(cells.dtype))
+    row = like.new_full((q_len + kv_len,), hidden, dtype=dtype)
+    row[seen] = shown
+    mask = row.as_strided((q_len, kv_len), (1, 1)).flip(0).contiguous()
+    return mask if valid is None else mask.masked_fill(~valid[:, None, None], hidden)
 
 
 def range_mask(

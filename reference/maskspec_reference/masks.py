@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from maskspec_reference.dense import band_mask, range_mask, where_true
-from maskspec_reference.ranges import Band, Device, Sight
+from maskspec_reference.ranges import Device, Sight
 from maskspec_spec import shapes
 from maskspec_spec.conventions import (
+    DIAGONALS,
     NEGATIVE_INFINITY,
     Align,
     Fill,
     Form,
     check_form,
-    check_sight,
     fill_value,
 )
-from maskspec_spec.errors import check_count, check_dense, check_shape
+from maskspec_spec.errors import check_choice, check_count, check_dense, check_shape
 
 
 def _spelling(
@@ -23,10 +23,12 @@ def _spelling(
 ) -> tuple[float, float, torch.dtype]:
     """What a form writes for a visible key, what for a hidden one, and in which dtype."""
     check_form(form, fill)
-    if form == "additive":
-        dtype = dtype or torch.float32
-        return 0, fill_value(fill, str(dtype).removeprefix("torch.")), dtype
-    return form == "keep", form == "block", dtype or torch.bool
+    if form != "additive":
+        return form == "keep", form == "block", dtype or torch.bool
+    if dtype is None and fill == NEGATIVE_INFINITY:  # The usual call is spared the checks.
+        return 0, NEGATIVE_INFINITY, torch.float32
+    dtype = dtype or torch.float32
+    return 0, fill_value(fill, str(dtype).removeprefix("torch.")), dtype
 
 
 def causal_mask(
@@ -43,11 +45,9 @@ def causal_mask(
     The dtype is float32 for an additive mask and bool for the other forms, unless given.
     """
     check_count("size", size)
-    check_sight(True, diagonal, "square")
+    check_choice("diagonal", diagonal, DIAGONALS)
     check_dense(1, size, size)
-    shown, hidden, dtype = _spelling(form, fill, dtype)
-    like = torch.empty(0, dtype=dtype, device=device)
-    return band_mask(size, size, Band(-size, diagonal + 1), shown, hidden, like)
+    return band_mask(size, size, -size, diagonal + 1, *_spelling(form, fill, dtype), device)
 
 
 def attention_mask(
@@ -80,10 +80,9 @@ def attention_mask(
     rows = shapes.batch_rows(kv_len, valid, segment_ids)
     check_dense(rows or 1, q_len, kv_len)
     shown, hidden, dtype = _spelling(form, fill, dtype)
-    if rows is None and sight.is_band(None):
-        like = torch.empty(0, dtype=dtype, device=device)
-        return band_mask(q_len, kv_len, band, shown, hidden, like)
     valid, segment_ids, device = on_one_device(valid, segment_ids, device)
+    if sight.is_band(segment_ids):
+        return band_mask(q_len, kv_len, *band, shown, hidden, dtype, device, valid)
     start, stop = sight.ranges(valid, segment_ids, device)
     flags = range_mask(start, stop, valid, kv_len, visible=form == "keep")
     mask = flags if dtype == torch.bool else where_true(flags, shown or hidden, dtype)

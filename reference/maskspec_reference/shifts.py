@@ -1,6 +1,7 @@
 """Inputs, targets, labels and the loss."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from torch.nn.functional import cross_entropy, pad
 from maskspec_reference.masks import apply_mask
 from maskspec_spec import shapes
 from maskspec_spec.errors import SetupError, check_axes, check_count
-from maskspec_spec.floats import Bools
 
 
 def _check_holds(ids: Tensor, name: str, value: float) -> None:
@@ -56,31 +56,30 @@ def collate(batch: Sequence[Sequence[Any]]) -> tuple[Tensor, ...]:
 
     A stream is a 1-D NumPy array, list or tensor. It keeps its dtype, and a tensor its device.
     """
-    lengths = np.array(shapes.row_lengths(batch))
-    real = np.arange(lengths.max()) < lengths[:, None]
-    padded = [_padded(stream, real) for stream in zip(*batch, strict=True)]
-    scored = torch.from_numpy(real[:, 1:].copy()).to(padded[0].device)
-    # Pads are 0 already, so only each row's last token has to leave the inputs.
-    rows = np.flatnonzero((lengths > 0) & (lengths < lengths.max()))
-    last = torch.from_numpy(rows), torch.from_numpy(lengths[rows] - 1)
-    inputs = [_copied(stream[:, :-1]).index_put_(last, stream.new_zeros(())) for stream in padded]
-    return (*inputs, *(_copied(stream[:, 1:]) for stream in padded), scored)
+    pairs = [length - 1 for length in shapes.row_lengths(batch)]
+    scored = np.arange(max(0, *pairs), dtype=np.int32) < np.array(pairs, np.int32)[:, None]
+    inputs, targets = [], []
+    for stream in zip(*batch, strict=True):
+        first, second = _zeros_for(stream, scored.shape)
+        # Each token is copied straight to its two places. Nothing is padded, cut or masked.
+        for row_inputs, row_targets, row, count in zip(first, second, stream, pairs, strict=True):
+            if count > 0:
+                row_inputs[:count], row_targets[:count] = row[:count], row[1:]
+        inputs.append(torch.as_tensor(first))
+        targets.append(torch.as_tensor(second))
+    return (*inputs, *targets, torch.from_numpy(scored).to(inputs[0].device))
 
 
-def _copied(view: Tensor) -> Tensor:
-    return view.clone(memory_format=torch.contiguous_format)
-
-
-def _padded(stream: Sequence[Any], real: Bools) -> Tensor:
-    """One concatenate and one scatter, in place of a tensor for each row."""
-    rows = [row for row in stream if len(row)] or list(stream)  # An empty list has no real dtype.
-    flat: Any = torch.cat(rows) if isinstance(rows[0], Tensor) else np.concatenate(rows)
-    check_axes("each stream in batch", flat.shape, "T")
-    padded: Any = (
-        flat.new_zeros(real.shape) if isinstance(flat, Tensor) else np.zeros(real.shape, flat.dtype)
-    )
-    padded[real] = flat
-    return torch.from_numpy(padded) if isinstance(padded, np.ndarray) else padded
+def _zeros_for(stream: Sequence[Any], shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """Two arrays of the stream's kind, in a dtype that holds every row."""
+    rows: Any = stream if isinstance(stream[0], Tensor) else list(map(np.asarray, stream))
+    check_axes("each stream in batch", rows[0].shape, "T")
+    dtypes = {row.dtype for row in rows if len(row)} or {rows[0].dtype}  # [] has none of its own.
+    if isinstance(rows[0], Tensor):
+        zeros: Any = partial(rows[0].new_zeros, dtype=reduce(torch.promote_types, dtypes))
+    else:
+        zeros = partial(np.zeros, dtype=np.result_type(*dtypes))
+    return zeros(shape), zeros(shape)
 
 
 def labels(
@@ -110,6 +109,7 @@ def shift_right(
 ) -> Tensor:
     """Decoder inputs: the start id, then each label but the last, with pads for ignored ones."""
     check_axes("labels", labels.shape, "B, T")
+    shapes.check_ids(start_id=start_id, pad_value=pad_value)
     _check_holds(labels, "start_id", start_id)
     _check_holds(labels, "pad_value", pad_value)
     _check_holds(labels, "ignore_index", ignore_index)
@@ -142,7 +142,9 @@ def loss(
         total_targets = (targets != ignore_index).sum()
     if isinstance(total_targets, Tensor):
         return summed / total_targets.clamp(min=1)
-    check_count("total_targets", total_targets)
+    check_count(
+        "total_targets", total_targets, int(not total_targets and (targets != ignore_index).any())
+    )
     return summed / max(total_targets, 1)
 
 

@@ -62,10 +62,13 @@ class Outcome(Protocol):
         """Overwrite the results in place for a while, as a careless caller might."""
 
     def gradients(self, cotangent: Array) -> dict[str, Array]:
-        """The gradient of each floating input. Raises NoEvidence if the result has no graph."""
+        """The gradient of each floating input. Raises NoEvidence if the case has them off."""
 
 
 class Subject(Protocol):
+    causal_without_mask: bool | None
+    """Settled by the first `either` case that can tell, and then binding on all others."""
+
     def call(self, case: Case, reusing: Outcome | None = None) -> Outcome:
         """Raises Violation if the subject does. `reusing` refills that call's argument arrays."""
 

@@ -31,6 +31,9 @@ class Contract:
     many: bool = False
     """Whether the result is a sequence of arrays."""
     arrays: str = "torch"
+    differentiable: tuple[str, ...] = ()
+    """The inputs that have gradients. A contract with any is compared within a tolerance."""
+    may_return_views: bool = False
 
     @property
     def name(self) -> str:
@@ -134,6 +137,7 @@ _CONTRACTS = (
         limits=("empty_rows", "pad_side", "window", "heads", "head_size", "gradients"),
         lengths=lambda case: (case["q"].shape[2], case["k"].shape[2]),
         shapes=_like("q", "output"),
+        differentiable=("q", "k", "v"),
     ),
     Contract(
         oracle.position_ids,
@@ -172,6 +176,7 @@ _CONTRACTS = (
         limits=("vocabulary", "gradients"),
         lengths=_steps("labels"),
         shapes=lambda case: {"loss": ()},
+        differentiable=("logits",),
     ),
     Contract(
         oracle.windows,
@@ -180,6 +185,7 @@ _CONTRACTS = (
         limits=("vocabulary",),
         lengths=_steps("tokens"),
         shapes=None,
+        may_return_views=True,
         many=True,
     ),
 )

@@ -14,6 +14,7 @@ Fill = float | Literal["min"]
 Align = Literal["bottom_right", "top_left", "square"]
 PadSide = Literal["any", "right", "left", "none"]
 
+DIAGONALS = (0, -1)
 FORMS = get_args(Form)
 ALIGNS = get_args(Align)
 PAD_SIDES = get_args(PadSide)
@@ -114,9 +115,11 @@ def default_dtypes(contract: str, options: Options) -> list[str]:
 
 def check_form(form: Form, fill: Fill = NEGATIVE_INFINITY) -> None:
     check_choice("form", form, FORMS)
-    if fill != "min" and not (isinstance(fill, float | int | Real) and fill < 0):
+    if fill == NEGATIVE_INFINITY:
+        return
+    if fill != "min" and not (isinstance(fill, (float, int, Real)) and fill < 0):
         raise SetupError(f"fill must be -inf, 'min' or a negative number, not {fill!r}")
-    if form != "additive" and fill != NEGATIVE_INFINITY:
+    if form != "additive":
         raise SetupError(f"fill contradicts form={form!r}: only an additive mask has a fill")
 
 
@@ -128,7 +131,8 @@ def check_sight(
     chunk: int | None = None,
     prefix_len: int | None = None,
 ) -> None:
-    check_choice("diagonal", diagonal, (0, -1))
+    check_choice("causal", causal, (True, False))
+    check_choice("diagonal", diagonal, DIAGONALS)
     check_choice("align", align, ALIGNS)
     if window is not None:
         check_count("window", window, 1)

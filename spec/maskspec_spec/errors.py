@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 MAX_DENSE_CELLS = 2**32
+_NOT_COUNTS = (type(None), bool, float, str, list, tuple)
 
 
 class SetupError(ValueError):
@@ -25,13 +26,8 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 
 def check_count(name: str, value: Any, least: int = 0) -> None:
     # Not `operator.index`: it would pin a symbolic size under torch.compile.
-    if value is None or isinstance(value, bool | float | str | list | tuple) or value < least:
+    if isinstance(value, _NOT_COUNTS) or value < least:
         raise SetupError(f"{name} must be a whole number of at least {least}, not {value!r}")
-
-
-def check_seconds(seconds: object) -> None:
-    if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
-        raise SetupError(f"seconds must be a positive number, not {seconds!r}")
 
 
 def check_axes(name: str, shape: Sequence[int], axes: str) -> None:

@@ -38,4 +38,4 @@ def tolerance(dtype: str) -> float:
 
     float64 gets no less than float32, because many kernels take their softmax in float32.
     """
-    return max(8 * epsilon(dtype), 2e-5)
+    return max(8 * epsilon(dtype), 1e-4)

@@ -87,6 +87,10 @@ class Halt(Violation):
     """The subject broke down so badly that it is not called again."""
 
 
+class Detached(Violation):
+    """A result has no gradient."""
+
+
 class NoEvidence(Exception):
     """This case says nothing about this law, for the reason given."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Literal, get_args
 
 import numpy as np
@@ -111,6 +112,43 @@ class Experiment:
     must_be_finite: bool = False
 
 
+class Kind(Enum):
+    """A mask can be lost when `valid` is absent, all true, or padded: so each is a scene."""
+
+    PLAIN = "plain"
+    BARE = "plain, with optional inputs left out"
+    PADDED = "padded"
+    PACKED = "packed"
+    PACKED_BARE = "packed, with valid left out"
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What an audit was given, which decides the laws that apply."""
+
+    sees: Collection[See]
+    takes: Collection[str]
+    has_step: bool
+    pads: bool
+    one_length: bool
+
+
+@dataclass(frozen=True)
+class Scope:
+    """When a model law is run, and what a trace can add to it."""
+
+    unmet: Callable[[Wiring], str] = lambda wiring: ""
+    """Why the law does not apply. Empty if it does."""
+    kinds: Collection[Kind] = tuple(Kind)
+    in_training: bool = True
+    uncut_steps: int | None = None
+    """For a law that sweeps cuts, how many last steps have none."""
+    provable: str = ""
+    """The part of the law that a trace can prove."""
+    culprit: str = ""
+    """What the input is that an output must not depend on."""
+
+
 @dataclass(frozen=True)
 class Scene:
     """A batch, and what a law needs to build experiments on it."""
@@ -124,8 +162,8 @@ class Scene:
     lengths: Sequence[int] | None
     """The only lengths that may be called, if the user named them."""
     pad_sides: Collection[str]
-    cuts: Iterable[int] = ()
-    """The steps at which to look for a leak."""
+    cuts: Iterable[int | Array] = ()
+    """The steps at which to look for a leak: each one number, or one for each row as (B, 1)."""
 
     def seen(self, *how: See) -> list[str]:
         return [name for name, stream in self.streams.items() if stream.see in how]

@@ -60,6 +60,14 @@ def check_attention(q: Any, k: Any, v: Any, mask: Any, valid: Any, segment_ids: 
 def check_loss(logits: Any, labels: Any) -> None:
     check_axes("logits", logits.shape, "B, T, V")
     check_shape("labels", labels.shape, logits.shape[:2])
+    if "int" not in str(labels.dtype):
+        raise SetupError(f"labels must be whole numbers, not {labels.dtype}")
+
+
+def check_ids(**ids: object) -> None:
+    for name, value in ids.items():
+        if isinstance(value, (type(None), float, str)):
+            raise SetupError(f"{name} must be a whole number, not {value!r}")
 
 
 def row_lengths(batch: Sequence[Sequence[Sized]]) -> list[int]:

@@ -69,7 +69,7 @@ def recovered_weights(trial: Trial) -> tuple[Array, Bools]:
     """The weights that a kernel applies when all scores are equal, and the keys probed.
 
     With one-hot values, each output is a row of weights. A call shows as many keys as a head is
-    wide, so of a long sequence only the last keys are probed.
+    wide, so of a long sequence the first keys, the last and some between are probed.
     """
     case = trial.case
     rows, heads, q_len, _ = case["q"].shape
@@ -78,12 +78,18 @@ def recovered_weights(trial: Trial) -> tuple[Array, Bools]:
     weights = np.zeros((rows, heads, q_len, kv_len), np.float32)
     probed = np.zeros(kv_len, bool)
     q, k = (np.zeros((rows, heads, length, width), case["v"].dtype) for length in (q_len, kv_len))
-    for stop in range(kv_len, 0, -width)[: _MOST_PROBES if kv_len < 1000 else 1]:
-        start = max(stop - width, 0)
-        v = k + np.eye(kv_len, width, -start, dtype=k.dtype)
-        output = replace(trial, case=case.but(q=q, k=k, v=v)).result
-        weights[..., start:stop] = output[..., : stop - start]
-        probed[start:stop] = True
+    keys, room = (
+        np.arange(kv_len),
+        width * (_MOST_PROBES if kv_len < 1000 else min(_MOST_PROBES, -(-_WIDEST_PROBE // width))),
+    )
+    if kv_len > room:
+        end = max(room // 4, 1)
+        keys = np.unique([*keys[:end], *keys[-end:], *keys[:: kv_len // (2 * end) + 1]])
+    for start in range(0, len(keys), width):
+        shown, v = keys[start : start + width], k.copy()
+        v[:, :, shown, range(len(shown))] = 1
+        weights[..., shown] = replace(trial, case=case.but(q=q, k=k, v=v)).result[..., : len(shown)]
+    probed[keys] = True
     return weights, probed
 
 

@@ -52,7 +52,12 @@ class Trial:
     def causal(self) -> bool:
         if not self.case.either:
             return self.options.causal is not False and self.case["mask"] is None
-        # With equal scores and values that rise by step, a causal kernel gives the lower means.
+        if self.subject.causal_without_mask is None:
+            self.subject.causal_without_mask = self._looks_causal()
+        return self.subject.causal_without_mask is not False
+
+    def _looks_causal(self) -> bool | None:
+        """By its means of values that rise by step. None if this case cannot tell."""
         zeros = np.zeros_like(self.case["v"])
         rising = zeros + (np.arange(self.size, dtype=zeros.dtype) / self.size)[:, None]
         probe = replace(self.case.but(q=zeros, k=zeros, v=rising), either=False)
@@ -62,7 +67,7 @@ class Trial:
             np.nansum(real * abs(received - replace(self, case=probe, options=way).expected[0]))
             for way in (self.options, replace(self.options, causal=False, diagonal=0))
         )
-        return bool(causal <= two_way)
+        return None if causal == two_way else bool(causal < two_way)
 
     @property
     def tolerance(self) -> float:

@@ -40,9 +40,11 @@ class PackedBatch(PaddedBatch):
     segment_ids: Array
 
 
-def length(pick: Pick, options: Options, least: int = 1, name: str = "length") -> int:
+def length(
+    pick: Pick, options: Options, least: int = 1, name: str = "length", most: int = LONGEST
+) -> int:
     low = max(least, options.min_length or 0)
-    high = max(low, LONGEST)
+    high = max(low, most)
     return pick.integer(name, low, low + 11, min(options.max_length or high, high))
 
 
@@ -65,10 +67,12 @@ def validity(pick: Pick, options: Options, rows: int, steps: int) -> Bools:
 
 
 def segments(pick: Pick, valid: Bools) -> Array:
-    """Up to four documents in each row's real tokens, often of one token."""
+    """A few documents in each row's real tokens, often of one token, or very many short ones."""
     starts = np.zeros(valid.shape, np.int64)
     for row, real in zip(starts, valid, strict=True):
         steps = np.flatnonzero(real)
+        if every := pick.choice("cut every", (0, 1, 3, 0, 0, 0, 0)):
+            row[steps[every::every]] = 1
         for _ in range(pick.integer("cuts", 0, 3)):
             cut = pick.integer("cut", 1, len(steps) - 1, LONGEST)
             row[steps[cut : cut + 1]] = 1

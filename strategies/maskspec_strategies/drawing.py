@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from random import Random
 
 from maskspec_spec.cases import Case
-from maskspec_strategies import mask_cases, shift_cases
+from maskspec_strategies import mask_cases, shift_cases  # noqa: F401  (they fill RECIPES)
 from maskspec_strategies.picking import Edge, seeded
 from maskspec_strategies.recipe import RECIPES, Setup
 
-__all__ = ["RECIPES", "Drawn", "edge_cases", "mask_cases", "random_cases", "shift_cases"]
+__all__ = ["RECIPES", "Drawn", "edge_cases", "random_cases"]
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,8 @@ def _drawn(contract: str, setup: Setup, edges: Sequence[Edge], random: Random) -
 
 
 def edge_cases(contract: str, setup: Setup, seed: int) -> Iterator[Drawn]:
-    edges = [
-        {**edge, "device": device} for edge in RECIPES[contract].edges for device in setup.devices
-    ]
+    wanted = (*RECIPES[contract].edges, *RECIPES[contract].fitted_edges(setup))
+    edges = [{**edge, "device": device} for edge in wanted for device in setup.devices]
     return _drawn(contract, setup, edges, Random(f"edges {seed}"))
 
 

@@ -13,6 +13,7 @@ from maskspec_strategies.batches import LONGEST, PADDINGS, UNEVEN
 from maskspec_strategies.picking import EDGE_SIZES, TILE_EDGES, Edge, Pick, grid
 from maskspec_strategies.recipe import LAYOUTS, Setup, giving, recipe
 
+_WIDEST_BUILT_IN = 4096
 _HALVES = [
     {"length": 258, "dtype": "bfloat16", "with dtype": True},
     {"length": 2050, "dtype": "float16", "with dtype": True},
@@ -62,13 +63,14 @@ def apply_mask(pick: Pick, setup: Setup) -> Case:
     keep = _flags(pick, "keep", shape)
     dtype = pick.choice("dtype", ("int64", *setup.dtypes))
     if dtype == "int64":
-        return setup.case(pick, {"values": batches.ids(pick, setup.options, shape), "keep": keep})
+        values = batches.ids(pick, setup.options, shape) * pick.choice("sign", (1, -1))
+        return setup.case(pick, {"values": values, "keep": keep})
     values = np.arange(1.0, keep.size + 1) % 251
     kind = pick.choice("values", ("counting", "non-finite", "fractions"))
     if kind == "non-finite":
         values = np.resize([np.nan, np.inf, -np.inf, 1, np.nan], keep.size)
     elif kind == "fractions":
-        values = pick.generator().standard_normal(keep.size)
+        values = pick.generator().standard_normal(keep.size) * np.resize([1, 1e-20, 1e3], keep.size)
     inputs = {"values": rounded(values.reshape(shape), dtype), "keep": keep}
     return setup.case(pick, inputs, dtypes={"values": dtype})
 
@@ -94,19 +96,26 @@ def combine_masks(pick: Pick, setup: Setup) -> Case:
     return setup.case(pick, inputs, dtypes=dict.fromkeys("ab", dtype) if dtype in FLOATS else {})
 
 
+def _past_built_ins(setup: Setup) -> list[int]:
+    """Lengths at which a built-in window, chunk or prefix matters."""
+    sizes = (setup.built_in(name) for name in ("window", "chunk", "prefix_len"))
+    return [size + 3 for size in sizes if size and size <= _WIDEST_BUILT_IN]
+
+
 def _sight(
     pick: Pick, setup: Setup, square: bool = False
 ) -> tuple[int, int, int, dict[str, Any], frozenset[str]]:
     """Rows, q_len and kv_len, the inputs that limit sight, and which of those are withheld."""
     options, inputs, withheld = setup.options, dict[str, Any](), set()
-    kv_len = q_len = batches.length(pick, options)
+    most = max(LONGEST, *_past_built_ins(setup), 0)
+    kv_len = q_len = batches.length(pick, options, most=most)
     for name, least in (("window", 1), ("chunk", 1), ("prefix_len", 0)):
-        pinned, default = getattr(options, name), setup.default_number(name)
+        pinned = getattr(options, name)
         if setup.passes(pick, name):
-            most = 0 if name == "prefix_len" and options.causal is False else LONGEST
-            inputs[name] = pick.integer(name, least, kv_len + 1, most) if pinned is None else pinned
-        elif pinned is not None or (default or 0) > 0:
-            inputs[name] = default if pinned is None else pinned
+            high = 0 if name == "prefix_len" and options.causal is False else LONGEST
+            inputs[name] = pick.integer(name, least, kv_len + 1, high) if pinned is None else pinned
+        elif setup.built_in(name) is not None:
+            inputs[name] = setup.built_in(name)
             withheld.add(name)
     rows = batches.row_count(pick) if {"valid", "segment_ids", "mask"} & set(setup.takes) else 0
     valid = np.ones((rows, kv_len), bool)
@@ -121,7 +130,7 @@ def _sight(
     return rows, q_len, kv_len, inputs, frozenset(withheld)
 
 
-_SQUARE: Edge = {"rectangular": False, "rows": 2, "left": 0, "right": 0, "cuts": 0}
+_SQUARE: Edge = {"rectangular": False, "rows": 2, "left": 0, "right": 0, "cuts": 0, "cut every": 0}
 _PLAIN: Edge = {**_SQUARE, **giving(), "window": LONGEST, "chunk": LONGEST, "prefix_len": 0}
 _PACKED: Edge = {"cuts": (2, 1), "cut": (1, 3, 2)}
 _EVERY = ("window", "chunk", "prefix_len", "valid", "segment_ids")
@@ -137,14 +146,28 @@ _SIGHT_EDGES: list[Edge] = [
     {**_PLAIN, **giving("segment_ids"), **_PACKED, **_CORNERS[1]},
     *grid({**giving(*_EVERY), **UNEVEN, **_PACKED, "length": 9}, rectangular=(False, True)),
 ]
+_LONG: Edge = {**_PLAIN, "rows": 1, "heads": 1, "head_size": 4, "dtype": "float32"}
+_DECODING: Edge = {"rectangular": True, "length": LONGEST}
 _LONG_SIGHT_EDGES: list[Edge] = [
     *grid({**_PLAIN, "rows": 1}, length=(*TILE_EDGES, 258)),
     *grid({**giving(*_EVERY), **UNEVEN, "rectangular": False}, length=(17, 65, 129)),
     *grid({**_PLAIN, **giving("valid"), "left": (0, 66), "right": (3, 0)}, length=(70, 130)),
     *grid({**_PLAIN, **giving("window"), "rows": 1, "length": 131}, window=(16, 64, 65)),
     *grid({**_PLAIN, "rectangular": True, "length": 130, "rows": 1}, queries=(1, 17, 65)),
-    *({**_PLAIN, "rows": 1, "heads": 1, "head_size": 4, **half} for half in _HALVES),
+    *({**_LONG, **half} for half in _HALVES),
+    {**_LONG, **giving("segment_ids"), "length": 300, "cut every": 1},
+    {**_LONG, **giving("window"), "length": 300, "window": 256},
+    *(
+        {**_LONG, **giving(*given), **_DECODING, "queries": queries, "window": 1024, "left": 300}
+        for queries in (1, 3)
+        for given in ((), ("window",), ("valid",))
+    ),
 ]
+
+
+def _around_built_ins(setup: Setup) -> list[Edge]:
+    shapes: tuple[Edge, ...] = ({}, {**_DECODING, "queries": 1}, {**_DECODING, "queries": 3})
+    return [{**_LONG, **shape, "length": n} for n in _past_built_ins(setup) for shape in shapes]
 
 
 @recipe(
@@ -159,6 +182,8 @@ _LONG_SIGHT_EDGES: list[Edge] = [
         for beside in ((), ("valid",), ("segment_ids",))
         for shape in ({}, _CORNERS[1])
     ),
+    *({**_LONG, **giving(name), "length": 300, name: 256} for name in ("chunk", "prefix_len")),
+    fitted=_around_built_ins,
 )
 def attention_mask_case(pick: Pick, setup: Setup) -> Case:
     _, q_len, kv_len, inputs, withheld = _sight(pick, setup)
@@ -185,11 +210,16 @@ def _scores(
     """q, k and v. Large scores are exactly +s or -s, so that rounding cannot reorder them."""
     q, k = np.zeros(shape), np.zeros((*shape[:2], kv_len, shape[3]))
     v = (2 * np.arange(k.size).reshape(k.shape) + 1) % 23 + 0.0
-    kind = pick.choice("scores", ("equal", "random", "rising", "spiked"))
-    if kind == "random":
+    kind = pick.choice("scores", ("equal", "random", "rising", "spiked", "offset"))
+    if kind in ("random", "offset"):
         generator = pick.generator()
         q, k = generator.standard_normal(q.shape), generator.standard_normal(k.shape)
         v = generator.uniform(-1, 1, v.shape)
+        if kind == "offset" and dtype in (
+            "float32",
+            "float64",
+        ):  # Softmax ignores it; a clamp won't.
+            q[..., 0], k[..., 0] = 8 * shape[3] ** 0.5, 8 + k[..., 0] / 8
     elif kind != "equal":
         # A plain float16 kernel overflows past 65504, and a declared fill is trusted that far.
         product = 2.4e4 if dtype == "float16" else 1e5 * shape[3] ** 0.5
@@ -223,6 +253,8 @@ _MASKED: Edge = {**_SMALL, **giving("mask")}
     *grid({**_MASKED, "dtype": "float64", "narrow mask": True}, length=(17, 65)),
     *grid({**_SMALL, "scores": "random"}, layout=LAYOUTS),
     *grid({**_SMALL, "length": 66}, dtype=FLOATS, gradients=(False, True)),
+    {**_SMALL, "scores": "offset", "dtype": "float32"},
+    fitted=_around_built_ins,
 )
 def attention(pick: Pick, setup: Setup) -> Case:
     options = setup.options

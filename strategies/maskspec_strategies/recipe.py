@@ -33,6 +33,11 @@ class Setup:
         default = self.takes.get(name)
         return int(default) if isinstance(default, Integral) else None
 
+    def built_in(self, name: str) -> int | None:
+        """The window, chunk or prefix that applies when none is passed."""
+        declared: int | None = getattr(self.options, name)
+        return declared if declared is not None else max(self.default_number(name) or 0, 0) or None
+
     def case(self, pick: Pick, inputs: dict[str, Any], **details: Any) -> Case:
         """Finish a case: choose its device and its memory layout."""
         device = pick.choice("device", self.devices)
@@ -53,14 +58,18 @@ class Recipe:
     build: Build
     edges: Sequence[Edge]
     """Choices that every run tries, whatever its seed."""
+    fitted_edges: Callable[[Setup], Sequence[Edge]]
+    """More of them, which depend on what is built into the subject."""
 
 
 RECIPES: dict[str, Recipe] = {}
 
 
-def recipe(contract: str, *edges: Edge) -> Callable[[Build], Build]:
+def recipe(
+    contract: str, *edges: Edge, fitted: Callable[[Setup], Sequence[Edge]] = lambda _: ()
+) -> Callable[[Build], Build]:
     def register(build: Build) -> Build:
-        RECIPES[contract] = Recipe(build, edges)
+        RECIPES[contract] = Recipe(build, edges, fitted)
         return build
 
     return register

@@ -20,7 +20,7 @@ _PACKINGS: list[Edge] = [
 ]
 _BATCH_EDGES: list[Edge] = [
     *(
-        {**padding, **giving(*given), "length": length, "cuts": 0}
+        {**padding, **giving(*given), "length": length, "cuts": 0, "cut every": 0}
         for length in (1, 2, 4)
         for padding in PADDINGS
         for given in (("pad_value",), ("valid", "pad_value"))
@@ -39,6 +39,7 @@ _BATCH_EDGES: list[Edge] = [
     ),
     *grid({**UNEVEN, "length": 7, "pad": -1}, layout=LAYOUTS, ids=("from zero", "wide")),
     *grid({**UNEVEN, "cuts": (0, 2), "ids": "wide"}, length=EDGE_SIZES[5:]),
+    *grid({**UNEVEN, **giving("valid", "segment_ids"), "length": 800}, **{"cut every": (1, 3)}),
 ]
 
 
@@ -124,12 +125,13 @@ def shift_right(pick: Pick, setup: Setup) -> Case:
     *grid({**UNEVEN, "length": 8}, gradients=(False, True), dtype=FLOATS, spread=(2, 200)),
     *grid({**PADDINGS[3], "length": 3, "classes": 3}, layout=LAYOUTS),
     *grid(UNEVEN, length=(17, 65, 129, 258, 2050), dtype=("float32",)),
+    *grid({**PADDINGS[3], "length": 4, "dtype": "float32"}, classes=(300, 2**16)),
 )
 def loss(pick: Pick, setup: Setup) -> Case:
     options = setup.options
     steps = batches.length(pick, options)
     scored = batches.validity(pick, options, batches.row_count(pick), steps)
-    classes = options.vocabulary or pick.integer("classes", 2, 7)
+    classes = options.vocabulary or pick.integer("classes", 2, 7, 2**16)
     generator, dtype = pick.generator(), pick.choice("dtype", setup.dtypes)
     if pick.flag("holes"):
         scored[:, 1::3] = False
@@ -151,6 +153,7 @@ def loss(pick: Pick, setup: Setup) -> Case:
     *grid({"ids": "counting"}, length=range(10), width=(2, 3, 4)),
     *grid({"length": 9, "width": 4}, ids=ID_KINDS),
     *grid({"ids": "wide"}, length=EDGE_SIZES[9:], width=(16, 64)),
+    *grid({"ids": "wide", "length": LONGEST}, width=(512, 1024, 2048)),
 )
 def windows(pick: Pick, setup: Setup) -> Case:
     steps = batches.length(pick, setup.options, least=0)

@@ -9,14 +9,18 @@ from typing import Any
 import numpy as np
 
 from maskspec import targets
+from maskspec.auditing.plan import Plan
 from maskspec.randomness import random_state_kept
-from maskspec.reporting.report import ConformanceError, Report
-from maskspec.reporting.verdict import Tally, command_line, python_line, selected_laws, verdict
+from maskspec.reporting.report import Report
+from maskspec.reporting.request import Request
+from maskspec.reporting.verdict import Tally
 from maskspec_spec.conventions import PAD_SIDES, PadSide
-from maskspec_spec.errors import SetupError, check_choice, check_count, check_seconds
-from maskspec_spec.models import Stream
+from maskspec_spec.errors import SetupError, check_choice, check_count
+from maskspec_spec.laws.models import SCOPES
+from maskspec_spec.models import Stream, Wiring
 
 LONGEST_AUDITED = 2**15
+OPTIONAL_INPUTS = ("valid", "segment_ids", "position_ids")
 _QUIET_SECONDS = 5
 
 
@@ -51,85 +55,78 @@ def audit(
         raises, seed, laws, accept, target: As for `check`.
     """
     __tracebackhide__ = True
-    started = monotonic()
     if unknown:
         raise SetupError(f"audit has no option {min(unknown)!r}: see help(maskspec.audit)")
-    laws = laws if laws is None or isinstance(laws, str) else list(laws)
-    tallies = [Tally(law) for law in selected_laws("model", laws, accept)]
-    check_count("seed", seed)
-    check_seconds(seconds)
+    request = Request(fn, "model", raises, seed, seconds, laws, accept)
     check_choice("pad_side", pad_side, (None, *PAD_SIDES))
     named, pinned = _named(fn, streams), _lengths(length)
     sides = tuple(side for side in ("left", "right") if pad_side in (None, "any", side))
+    offered = tuple(name for name in OPTIONAL_INPUTS if name not in named)
+    if by_name := not isinstance(streams, Stream):
+        takes = targets.optional_inputs(fn, (), offered, tuple(named))
+    else:
+        takes = targets.optional_inputs(fn, tuple(named), offered)
+    sees = [stream.see for stream in named.values()]
+    wiring = Wiring(sees, takes, step is not None, bool(sides), len(pinned or ()) == 1)
+    tallies = [Tally(law, reason=SCOPES[law.id].unmet(wiring)) for law in request.laws]
 
     import torch
 
-    from maskspec.auditing import concluding, explaining, probing
-    from maskspec.auditing.model import OPTIONAL_INPUTS, Model
+    from maskspec.auditing import concluding, explaining, private, probing
+    from maskspec.auditing.model import Model
     from maskspec.auditing.running import Audit
     from maskspec.auditing.sandbox import Sandbox, modules_in
 
-    by_name, name = not isinstance(streams, Stream), targets.name_of(fn)
-    offered = tuple(each for each in OPTIONAL_INPUTS if each not in named)
-    given = ((), tuple(named)) if by_name else (tuple(named), ())
-    takes = targets.optional_inputs(fn, given[0], offered, given[1])
     extra = tuple(model) if isinstance(model, list | tuple) else () if model is None else (model,)
     if not all(isinstance(module, torch.nn.Module) for module in extra):
         raise SetupError("model must be a torch module, or a list of them")
-    if step is not None and not callable(step):
-        raise SetupError("step must be a function: step(*streams, state) -> (output, state)")
-
     with (
         random_state_kept(),
         torch.inference_mode(False),
+        private.uncompiled(),
         np.errstate(all="ignore"),
-        closing(Sandbox(int(seed))) as sandbox,
+        closing(Sandbox(request.seed)) as sandbox,
     ):
         for module in modules_in((fn, step, *extra)):
             sandbox.adopt(module)
-        subject = Model(fn, named, by_name, takes, step, sandbox)
+        subject = Model(fn, named, by_name, takes, _stepper(step, tuple(named)), sandbox)
         subject.on_call = _progress(lambda: f"{subject.calls} calls, now in {sandbox.setting}")
         shape = probing.probe(subject, pinned)
-        one_length = pinned is not None and len(pinned) == 1
-        for tally in tallies:
-            tally.reason = concluding.why_not_run(tally.law.id, subject, one_length, bool(sides))
+        size = sum(weight.numel() for root in sandbox.roots for weight in root.parameters())
+        plan = Plan(shape.lengths[0], subject.arrays == "torch", bool(sandbox.roots), size)
         due = {tally.law.id: tally for tally in tallies if not tally.reason}
-        run = Audit(subject, shape, pinned, sides, due, seconds or (60 if pinned else 8))
+        run = Audit(subject, shape, plan, pinned, sides, due, seconds or (60 if pinned else 10))
         run.run()
-        failed = sorted(
-            (t for i, t in due.items() if i in run.findings),
-            key=lambda t: t.law.id in (accept or {}),
-        )
-        for tally in failed:
-            tally.counterexample = explaining.explain(run, tally.law, name, tally is failed[0])
+        failed = sorted((law_id for law_id in due if law_id in run.findings), key=request.accepts)
+        for law_id in failed:
+            tally, leads = due[law_id], law_id == failed[0]
+            tally.counterexample = explaining.explain(run, tally.law, request.name, leads)
         notes = concluding.conclude(run)
-    status, results = verdict(tallies, accept)
-
-    stated = {
-        key: v for key, v in {"length": length, "pad_side": pad_side}.items() if v is not None
-    }
-    effort = {"seconds": seconds, "laws": laws, "accept": accept}
-    again = stated | {key: value for key, value in effort.items() if value} | {"seed": seed}
     wired = [f"{key}=..." for key, value in {"model": model, "step": step}.items() if value]
-    report = Report(
-        status=status,
-        subject=name,
-        location=targets.location_of(fn),
-        contract="model",
-        results=results,
-        seed=int(seed),
-        options={"streams": repr(streams)} | {key: repr(value) for key, value in stated.items()},
+    return request.answer(
+        tallies,
+        declared={"length": pinned, "pad_side": pad_side},
+        command=target and ["audit", *target],
+        call=", ".join(["audit(fn", repr(streams), *wired]),
         cases=sum(tally.cases for tally in tallies),
         sizes=shape.lengths,
-        seconds=monotonic() - started,
-        replay=command_line(["audit", *target], again)
-        if target
-        else python_line("audit", ["fn", repr(streams), *wired], again),
         notes=notes,
     )
-    if raises and status != "pass":
-        raise ConformanceError(report)
-    return report
+
+
+def _stepper(
+    step: Callable[..., Any] | None, streams: tuple[str, ...]
+) -> Callable[..., Any] | None:
+    """`step`, with its state last and by position, however it takes it."""
+    if step is None:
+        return None
+    signature = targets.signature_of(step)
+    state = signature.parameters.get("state") if signature else None
+    if state is not None and state.kind == state.KEYWORD_ONLY:
+        targets.optional_inputs(step, streams, (), ("state",))
+        return lambda *inputs: step(*inputs[:-1], state=inputs[-1])
+    targets.optional_inputs(step, (*streams, "state"), ())
+    return step
 
 
 def _named(fn: Callable[..., Any], streams: object) -> dict[str, Stream]:
@@ -148,7 +145,7 @@ def _named(fn: Callable[..., Any], streams: object) -> dict[str, Stream]:
 def _lengths(length: int | Sequence[int] | None) -> list[int] | None:
     if length is None:
         return None
-    lengths: Any = list(length) if isinstance(length, Sequence) and length else [length]
+    lengths: Any = np.array(length, object).ravel().tolist() or [None]
     for each in lengths:
         check_count("length", each, 1)
         if each > LONGEST_AUDITED:

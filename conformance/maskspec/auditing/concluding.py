@@ -1,43 +1,12 @@
 """What an audit's experiments and proofs add up to, law by law."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from maskspec.auditing.model import Model
-from maskspec.auditing.proof import ASSUMED, PROVABLE
-from maskspec.auditing.running import Audit
+from maskspec.auditing.proof import ASSUMED
+from maskspec.auditing.running import Audit, Place
 from maskspec.reporting.verdict import Tally
+from maskspec_spec.laws.models import SCOPES
 from maskspec_spec.models import Stream
-
-_PROVED_PART = {
-    "model.rows": "the content of other rows; their order by experiment",
-    "model.padding": "pad content; count and side by experiment",
-    "model.documents": "the content of other documents; positions by experiment",
-}
-_SCENES = {"model.padding": "padded", "model.documents": "packed"}
-
-
-def why_not_run(law_id: str, model: Model, one_length: bool, pads: bool) -> str:
-    """Empty for a law that applies."""
-    sees = {stream.see for stream in model.streams.values()}
-    reasons = {
-        "model.future": (not sees & {"upto", "before"}, "no stream is bound by time"),
-        "model.target": (not sees & {"before", "never"}, 'no stream is "before" or "never"'),
-        "model.length": (
-            one_length or "all" in sees,
-            "one length is pinned" if one_length else 'a prefix lacks part of an "all" stream',
-        ),
-        "model.padding": (
-            "valid" not in model.takes or not pads,
-            "it takes no valid" if pads else "pad_side is none",
-        ),
-        "model.documents": (
-            not model.takes.keys() - {"valid"},
-            "it takes no segment_ids or position_ids",
-        ),
-        "model.cache": (model.step is None, "no step was given"),
-    }
-    applies, reason = reasons.get(law_id, (False, ""))
-    return reason if applies else ""
 
 
 def conclude(audit: Audit) -> list[str]:
@@ -55,9 +24,8 @@ def conclude(audit: Audit) -> list[str]:
     abstained = [(key, proof.abstained) for key, proof in audit.proofs.items() if proof.abstained]
     if abstained and audit.model.arrays == "torch":
         (length, kind, mode), why = abstained[0]
-        notes.append(f"no proof ({mode}, {kind}, length {length}): {why}")
-    notes.append(_evidence(audit))
-    return notes
+        notes.append(f"no proof ({mode}, {kind.value}, length {length}): {why}")
+    return [*notes, _evidence(audit)] if audit.dtypes else notes
 
 
 def _idle(streams: Mapping[str, Stream], moving: set[str]) -> str:
@@ -71,18 +39,15 @@ def _settle(audit: Audit, tally: Tally, idle: str) -> None:
     law_id = tally.law.id
     tally.doubt = tally.doubt or idle
     if not tally.cases:
-        has_target = any(s.see == "before" for s in audit.model.streams.values())
         tally.reason = tally.reason or "no output is about a step that it could judge"
-        if law_id not in ("model.length", "model.future") or (
-            law_id == "model.future" and not has_target
-        ):
+        # A model may refuse every prefix. One that predicts its last step only has a target.
+        has_target = "model.target" in audit.tallies
+        if law_id != "model.length" and not (law_id == "model.future" and has_target):
             tally.doubt = tally.doubt or tally.reason
         return
-    proofs = {
-        key: p for key, p in audit.proofs.items() if key[1].startswith(_SCENES.get(law_id, ""))
-    }
-    covered = {key[0] for key in proofs} == set(audit.shape.lengths)
-    clear = law_id in PROVABLE and covered and not any(p.suspects(law_id) for p in proofs.values())
+    proofs = {at: proof for at, proof in audit.proofs.items() if at.kind in SCOPES[law_id].kinds}
+    covered = {at.length for at in proofs} == set(audit.shape.lengths)
+    clear = covered and all(proof.proves(law_id) for proof in proofs.values())
     blurred = audit.blurred[law_id]
     # Rounding that joins steps, as an FFT's does, shows in float64 too. A small leak may not.
     if blurred and "float64" not in blurred and not clear:
@@ -93,9 +58,15 @@ def _settle(audit: Audit, tally: Tally, idle: str) -> None:
     tally.proved = clear and not tally.doubt
     tally.reason = "by experiment"
     if tally.proved:
-        modes = "; ".join(dict.fromkeys(key[2] for key in proofs))
-        part = _PROVED_PART.get(law_id, "all values and weights")
-        tally.reason = f"proved for {part}, at lengths {audit.shape.lengths}, in {modes}"
+        tally.reason = f"proved for {SCOPES[law_id].provable}: {_places(proofs)}"
+
+
+def _places(places: Collection[Place]) -> str:
+    modes: dict[str, list[str]] = {}
+    for mode in dict.fromkeys(place.mode for place in places):
+        lengths = sorted({place.length for place in places if place.mode == mode})
+        modes.setdefault(", ".join(map(str, lengths)), []).append(mode)
+    return "; ".join(f"at length {lengths} in {', '.join(each)}" for lengths, each in modes.items())
 
 
 def _evidence(audit: Audit) -> str:

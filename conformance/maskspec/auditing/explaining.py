@@ -9,13 +9,14 @@ import numpy as np
 from maskspec.auditing.judging import Doubt, Finding, Judge, gap_between, rounding_floor
 from maskspec.auditing.locating import crossing
 from maskspec.auditing.model import Refusal
-from maskspec.auditing.running import SHORT, Audit
-from maskspec.auditing.settings import Setting
+from maskspec.auditing.plan import SHORT, Setting
+from maskspec.auditing.running import Audit
 from maskspec.reporting.pictures import cropped, listed
 from maskspec.reporting.report import Counterexample, Picture
 from maskspec_spec.floats import Array
 from maskspec_spec.law import Law, NoEvidence
-from maskspec_spec.models import Batch, Experiment
+from maskspec_spec.laws.models import SCOPES
+from maskspec_spec.models import Batch, Experiment, Kind
 
 Cell = tuple[str, int, int]
 """A stream, a row and a step."""
@@ -25,7 +26,7 @@ _MAP_STEPS = 8
 
 def explain(audit: Audit, law: Law, name: str, in_full: bool) -> Counterexample:
     """`in_full` adds the map and the crossing, which take further calls."""
-    setting, original = audit.findings[law.id]
+    setting, audit.model.seed, original = audit.findings[law.id]
     audit.model.sandbox.enter(setting)
     judge = Judge(audit.model)
     finding = _smallest(audit, judge, law, original)
@@ -49,9 +50,11 @@ def explain(audit: Audit, law: Law, name: str, in_full: bool) -> Counterexample:
         single = _one_cell(judge, original)
         details |= crossing(audit.model, single, _changed(single.experiment)[0])
         with suppress(Refusal, NoEvidence):
-            pictures = _map(audit, judge, law, single) if law.id != "model.rows" else []
+            pictures = _map(audit, judge, single) if cells[0][1] == gap.row else []
     rows = len(first.valid)
-    call = f"{name} on {rows} row{'s' * (rows > 1)} of {first.length} steps"
+    call = (
+        f"{name} on {rows} row{'s' * (rows > 1)} of {first.length} step{'s' * (first.length > 1)}"
+    )
     message = finding.message or _message(audit, law, finding, cells)
     return Counterexample(message, call, inputs, pictures, details, first.length)
 
@@ -68,13 +71,8 @@ def _message(audit: Audit, law: Law, finding: Finding, cells: list[Cell]) -> str
         return f"{victim} changes when {finding.experiment.change}"
     stream, row, step = min(cells, key=lambda cell: cell[2])
     never = audit.model.streams[stream].see == "never"
-    what = {
-        "model.future": "a later step",
-        "model.target": "which it may never read" if never else "the target it is scored against",
-        "model.rows": f"in row {row}",
-        "model.padding": "a pad",
-        "model.documents": "in another document",
-    }[law.id]
+    what = "which it may never read" if never else SCOPES[law.id].culprit
+    what += f" (row {row})" * (row != gap.row)
     others = f", or one of {len(cells) - 1} other changed cells" * (len(cells) > 1)
     return f"{victim} depends on {stream}[{step}], {what}{others}"
 
@@ -118,14 +116,14 @@ def _at_a_shorter_length(audit: Audit, judge: Judge, law: Law, found: Finding) -
         return None  # A longer one has shown that the short lengths hold.
     for length in range(audit.shape.lag + 1, first.length):
         for scene in audit.scenes(length, rows=len(first.valid)).values():
-            if _kind(scene.batch) == _kind(first):
+            if _layout(scene.batch) == _layout(first):
                 experiments = law.judge(replace(scene, cuts=range(length)))
                 if shorter := next(filter(None, (_failing(judge, e) for e in experiments)), None):
                     return shorter
     return None
 
 
-def _kind(batch: Batch) -> tuple[object, ...]:
+def _layout(batch: Batch) -> tuple[object, ...]:
     return batch.omitted, batch.valid.all(), batch.segment_ids.any()
 
 
@@ -146,11 +144,11 @@ def _one_cell(judge: Judge, found: Finding) -> Finding:
     return found
 
 
-def _map(audit: Audit, judge: Judge, law: Law, finding: Finding) -> list[Picture]:
+def _map(audit: Audit, judge: Judge, finding: Finding) -> list[Picture]:
     """Which outputs move with which steps of the guilty stream, near the leak."""
     batch, row = finding.experiment.first, finding.gap.row
     stream, _, step = _changed(finding.experiment)[0]
-    scene = replace(audit.scenes(batch.length)["plain"], batch=batch)
+    scene = replace(audit.scenes(batch.length)[Kind.PLAIN], batch=batch)
     first = judge.baseline(batch)
     outputs, inputs = (_around(at, batch.length) for at in (finding.gap.step, step))
     outputs = outputs[outputs >= first.first_step]
@@ -171,6 +169,7 @@ def _map(audit: Audit, judge: Judge, law: Law, finding: Finding) -> list[Picture
     allowed &= segment[inputs] == segment[outputs, None]
     allowed |= ~scene.real[row, outputs, None]
     caption = f"outputs {outputs[0]}-{outputs[-1]} down, {stream}[{inputs[0]}-{inputs[-1]}] across"
+    caption += f", in a run of {batch.length} steps"
     return [
         replace(cropped(title, cells, moves & ~allowed, _MAP_STEPS, ".#"), caption=caption)
         for title, cells in (("may depend", allowed), ("depends", moves))

@@ -134,10 +134,12 @@ class Judge:
         if experiment.change and not experiment.after and self._is_random(experiment.first, first):
             raise NoEvidence("it draws random numbers, so calls of other shapes do not compare")
         if not experiment.change and first.drawn != second.drawn:
-            raise NoEvidence("how many random numbers it draws depends on its input")
+            raise Doubt("how many random numbers it draws depends on its input")
         same = replace(experiment, moved=0, reversed_rows=False)
         wobble = gap_between(first, self.model.run(experiment.first), same).size
         if wobble > 100 * rounding_floor(first.dtype, replace(same, change="")):
+            self.model.is_unsteady = True
+        if self.model.is_unsteady:
             if experiment.after:
                 return True
             raise Doubt("equal calls give different outputs, so a change shows nothing")
@@ -146,7 +148,7 @@ class Judge:
     def _is_random(self, batch: Batch, run: Run) -> bool:
         if self._random is None:
             every = Experiment(batch, batch, batch.valid)
-            gap = gap_between(run, self.model.run(batch, seed=1), every)
+            gap = gap_between(run, self.model.run(batch, seed=500), every)
             self._random = gap.size > rounding_floor(run.dtype, every)
         return self._random
 
@@ -177,8 +179,8 @@ class Judge:
             run = self.model.run(twins)
         except Refusal:
             return False
-        halves = (replace(run, values=half) for half in np.split(run.values, 2))
-        return not gap_between(next(halves), next(halves), experiment).size
+        one, other = (replace(run, values=half) for half in np.split(run.values, 2))
+        return not gap_between(one, other, experiment).size
 
     def _on_nan(self, experiment: Experiment, first: Run, second: Run) -> Finding:
         if experiment.must_be_finite:

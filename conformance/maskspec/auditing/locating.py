@@ -26,7 +26,7 @@ def crossing(model: Model, finding: Finding, cell: tuple[str, int, int]) -> dict
     names = {
         module: f"{name} ({type(module).__name__})" if name else type(module).__name__
         for root in model.sandbox.roots
-        for name, module in root.named_modules()
+        for name, module in root.named_modules(prefix="model" * isinstance(root, nn.Sequential))
     }
     stack: Stack | None = None
     with suppress(Refusal):

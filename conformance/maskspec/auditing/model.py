@@ -1,6 +1,5 @@
 """Calling the user's model on a batch."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,13 +12,16 @@ import torch
 from maskspec.arrays import Arrays, dtype_name, native, to_numpy
 from maskspec.auditing.sandbox import Sandbox
 from maskspec.auditing.steering import Steering, steered
-from maskspec.randomness import reseed
-from maskspec.targets import describe_error, signature_of
+from maskspec.randomness import Drawn, drawn_since, fingerprint, reseed
+from maskspec.targets import describe_error
+from maskspec_spec.errors import SetupError
 from maskspec_spec.floats import Array
 from maskspec_spec.models import Batch, Stream
 from maskspec_spec.oracle import position_ids
 
-OPTIONAL_INPUTS = ("valid", "segment_ids", "position_ids")
+
+class Misuse(SetupError):
+    """A mistake in the call of `audit` that shows only while the model runs."""
 
 
 class Refusal(Exception):
@@ -34,9 +36,16 @@ class Run:
     dtype: str
     shape: tuple[int, ...]
     changed_input: str | None
-    drawn: bytes
-    """The state of torch's generator afterwards: how much randomness the call used."""
+    drawn: Drawn
     peak: float
+
+    @property
+    def drew_numbers(self) -> bool:
+        return any(self.drawn)
+
+    @property
+    def drew_in_python(self) -> bool:
+        return bool(self.drawn.python or self.drawn.numpy)
 
     def at(self, row: int, step: int) -> Array:
         return np.asarray(self.values[row, step - self.first_step])
@@ -54,6 +63,13 @@ class Model:
     calls: int = 0
     on_call: Callable[[], None] = field(default=lambda: None)
     output_type: type = object
+    seed: int = 0
+    """Each call starts from the same random state, which this chooses."""
+    always_steered: bool = False
+    """For a model that has dropout even in eval."""
+    is_unsteady: bool = False
+    """Equal calls were seen to differ, even with all that can be restored put back."""
+    _seeded: Drawn = field(default_factory=fingerprint)
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         """On the model's device, and in its dtype."""
@@ -82,13 +98,14 @@ class Model:
         """The conditions of one call. Whatever the model raises becomes a Refusal."""
         if fresh:
             self.sandbox.reset()
-        reseed(self.sandbox.seed + seed)
+        reseed(self.sandbox.seed * 1000 + self.seed + seed)
+        self._seeded = fingerprint()
         self.calls += 1
         self.on_call()
         try:
-            with steered(self.sandbox.setting) as steering:
+            with steered(self.sandbox.setting, self.always_steered) as steering:
                 yield steering
-        except Refusal:
+        except (Refusal, Misuse):
             raise
         except (Exception, SystemExit) as error:
             raise Refusal(describe_error(error)) from error
@@ -121,21 +138,19 @@ class Model:
             dtype_name(getattr(outputs[0], "dtype", values.dtype)),
             shape,
             next(changed, None),
-            torch.get_rng_state().numpy().tobytes(),
+            drawn_since(self._seeded),
             steering.peak,
         )
 
     def _stepped(self, inputs: dict[str, Any], splits: tuple[int, ...]) -> list[Any]:
         assert self.step is not None
-        signature = signature_of(self.step)
-        formal = signature.parameters.get("state") if signature else None
-        by_keyword = formal is not None and formal.kind == inspect.Parameter.KEYWORD_ONLY
         state, outputs = None, []
         for start, stop in pairwise(accumulate(splits, initial=0)):
             piece = [_own_copy(inputs[name][:, start:stop]) for name in self.streams]
-            output, state = (
-                self.step(*piece, state=state) if by_keyword else self.step(*piece, state)
-            )
+            answer = self.step(*piece, state)
+            if not isinstance(answer, tuple | list) or len(answer) != 2:
+                raise Misuse("step must return a pair: (output, state)")
+            output, state = answer
             outputs.append(_own_copy(_array_in(output)))
         return outputs
 

@@ -1,6 +1,8 @@
 """Every private name of torch that maskspec uses."""
 
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -54,3 +56,17 @@ def is_composite(operation: Any) -> bool:
     return bool(
         operation.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     )
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """torch.compile would compile anew for each setting, and cannot follow swapped weights."""
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    if hasattr(torch.compiler, "set_stance"):
+        stack = ExitStack()
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        return stack
+    patched: AbstractContextManager[object] = sys.modules["torch._dynamo"].config.patch(
+        disable=True
+    )
+    return patched

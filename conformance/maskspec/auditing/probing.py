@@ -10,7 +10,7 @@ import torch
 
 from maskspec.arrays import Arrays
 from maskspec.auditing.model import Model, Refusal, Run
-from maskspec.auditing.settings import AS_GIVEN
+from maskspec.auditing.plan import AS_GIVEN
 from maskspec.auditing.steering import EmbeddingGuard
 from maskspec_spec.errors import SetupError
 from maskspec_strategies import streams
@@ -53,6 +53,7 @@ def probe(model: Model, pinned: Sequence[int] | None) -> Shape:
             f"the model never ran: at length {length} it {refusal}; {mend}"
         ) from refusal
     _check_ids(model, min(shapes))
+    model.always_steered = bool(_call(model, min(shapes)).drawn.torch)
     lag = _lag(model, shapes)
     refused = [ladder[0] for ladder in ladders if ladder[0] in refusals]
     notes = [f"length {length} was not run: the model {refusals[length]}" for length in refused]
@@ -99,20 +100,19 @@ def _first_call(model: Model, length: int) -> Run:
     if run and issubclass(model.output_type, torch.Tensor):
         return run
     kinds: list[Arrays] = ["numpy", "jax"] if "jax" in sys.modules else ["numpy"]
-    if "jax" in model.output_type.__module__:
-        kinds.reverse()
     for kind in kinds:
         model.arrays = kind
         try:
-            return _call(model, length)
+            answer = _call(model, length)
+            if kind == "jax" or "jax" not in model.output_type.__module__:
+                return answer
         except Refusal as error:
             if str(error).startswith("returned") and not run:
                 refusal = error
     model.arrays = "torch"
     if run:
         return run
-    assert refusal is not None
-    raise refusal
+    raise refusal or Refusal("takes no kind of array")
 
 
 def _check_ids(model: Model, length: int) -> None:

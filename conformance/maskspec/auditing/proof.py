@@ -12,11 +12,9 @@ from maskspec.auditing.trace.tracer import Tracer, Watch
 from maskspec_spec.floats import FLOATS, Array, epsilon
 from maskspec_spec.models import Batch, Experiment, Scene, See
 
-PROVABLE = ("model.future", "model.target", "model.rows", "model.padding", "model.documents")
 ASSUMED = (
-    "a proof holds for all token values and all weights, at the shapes, layouts and modes that "
-    "were run; it assumes finite values, scores below 1e12, buffers as they are, and kernels "
-    "that do what torch documents"
+    "a proof covers all token values and weights, at the shapes and modes run; it assumes finite "
+    "values, scores below 1e12, other state as it is now, and kernels that do what torch documents"
 )
 
 
@@ -26,11 +24,12 @@ class Proof:
     abstained: str = ""
     steps: dict[str, frozenset[int]] = field(default_factory=dict)
     """By law, the cuts at which a forbidden dependence may cross."""
-    latest: Array | None = None
-    """(B, T'): the latest step of its own row that each output may depend on."""
+
+    def proves(self, law_id: str) -> bool:
+        return law_id in self.steps and not self.steps[law_id]
 
     def suspects(self, law_id: str) -> frozenset[int] | range:
-        return range(self.length) if self.abstained else self.steps[law_id]
+        return self.steps.get(law_id, range(self.length))
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Numbering:
             return frozenset() if holds[real].all() else everything
 
         if unless((earliest >= 0) & (latest < self.band)):  # Other rows' steps cannot be told.
-            return dict.fromkeys(PROVABLE, everything)
+            return {}
         reach = np.maximum.accumulate(np.where(real, latest // 2, -1).max(axis=0))
         never = (latest == self.band - 1) & real
         ends = np.array([np.searchsorted(row, row, "right") for row in self.batch.segment_ids])
@@ -103,6 +102,8 @@ def traced(model: Model, batch: Batch, watch: Watch | None = None) -> tuple[Arra
 
 def attempt_proof(model: Model, scene: Scene, plain: Run) -> Proof:
     batch = scene.batch
+    if plain.drew_in_python:
+        return Proof(batch.length, "it draws from Python's or NumPy's generator, and may branch")
     try:
         values, earliest, latest = traced(model, batch)
     except Abstain as reason:
@@ -113,7 +114,7 @@ def attempt_proof(model: Model, scene: Scene, plain: Run) -> Proof:
     real = scene.real & (batch.steps >= plain.first_step)
     numbering = Numbering(batch)
     steps = numbering.suspects(np.pad(earliest, missing), np.pad(latest, missing), real)
-    return Proof(batch.length, "", steps, (latest - numbering.base[:, :1]) // 2)
+    return Proof(batch.length, "", steps)
 
 
 def _same_output(values: Array, plain: Run, scene: Scene) -> bool:
@@ -121,7 +122,7 @@ def _same_output(values: Array, plain: Run, scene: Scene) -> bool:
     head = plain.values[..., :256]
     if values.shape != head.shape:
         return False
-    runs = (replace(plain, values=part) for part in (head, values))
-    gap = gap_between(next(runs), next(runs), Experiment(scene.batch, scene.batch, scene.real))
+    runs = replace(plain, values=head), replace(plain, values=values)
+    gap = gap_between(*runs, Experiment(scene.batch, scene.batch, scene.real))
     limit = min(2000 * epsilon(plain.dtype), 0.1) if plain.dtype in FLOATS else 0
     return not gap.nans and gap.size <= limit

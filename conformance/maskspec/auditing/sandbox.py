@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from inspect import getclosurevars, isfunction, ismethod
+from itertools import islice
+from traceback import walk_stack
 from typing import Any
 
 import psutil
@@ -11,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from maskspec.auditing.plan import AS_GIVEN, Setting
 from maskspec.auditing.private import write_count
-from maskspec.auditing.settings import AS_GIVEN, Setting
 from maskspec.auditing.snapshot import Snapshot
 from maskspec_spec.errors import SetupError
 
@@ -35,8 +37,8 @@ def modules_in(value: Any, depth: int = 4) -> Iterator[nn.Module]:
         inside = (value.func, *value.args, *value.keywords.values())
     elif callable(value) and not isinstance(value, type):
         inside = list(getattr(value, "__dict__", {}).values())
-    elif isinstance(value, tuple):
-        inside = value[:100]
+    elif isinstance(value, tuple | list | dict):
+        inside = islice(value.values() if isinstance(value, dict) else value, 100)
     for part in inside if depth else ():
         yield from modules_in(part, depth - 1)
 
@@ -74,6 +76,8 @@ class Sandbox:
             return
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise SetupError(f"{type(module).__name__} has lazy parameters: run it once first")
+        if any(weight.is_meta for weight in module.parameters()):
+            raise SetupError(f"{type(module).__name__} is on the meta device: give it weights")
         inside = list(module.modules())
         new = [part for part in inside if part not in self._training]
         self._training |= {part: part.training for part in new}
@@ -86,7 +90,15 @@ class Sandbox:
     @contextmanager
     def adopting(self) -> Iterator[None]:
         """Adopt every module that is called, just before it can change itself."""
-        handle = register_module_forward_pre_hook(lambda module, _: self.adopt(module))
+
+        def adopt_callers(module: nn.Module, _: Any) -> None:
+            if module not in self._training:
+                # A module whose method was called directly is on the stack, though no hook saw it.
+                callers = (frame.f_locals.get("self") for frame, _ in walk_stack(None))
+                owners = (c for c in callers if isinstance(c, nn.Module) and module in c.modules())
+                self.adopt([module, *owners][-1])
+
+        handle = register_module_forward_pre_hook(adopt_callers)
         try:
             yield
         finally:
@@ -158,8 +170,14 @@ class Sandbox:
                 shared = is_weight and not fits and tensor.numel() > 2**20
                 copy = tensor.detach() if shared else _copied(tensor, setting.wide)
                 if copy.is_floating_point() and copy.numel() and not shared:
-                    if free and setting.jittered:
-                        _jitter(copy, tensor.requires_grad, pad_rows.get(id(tensor)), generator)
+                    if free and setting.jitter:
+                        _jitter(
+                            copy,
+                            setting.jitter,
+                            tensor.requires_grad,
+                            pad_rows.get(id(tensor)),
+                            generator,
+                        )
                     if free and setting.scale != 1 and _is_matrix(copy):
                         copy *= setting.scale
                     if self._nudge and (free or self._nudge[1]):
@@ -183,7 +201,9 @@ def _is_matrix(weight: Tensor) -> bool:
     return weight.ndim > 1 and bool(weight.flatten()[:4096].frac().any())
 
 
-def _jitter(weight: Tensor, trained: bool, pad_row: int | None, generator: torch.Generator) -> None:
+def _jitter(
+    weight: Tensor, sign: int, trained: bool, pad_row: int | None, generator: torch.Generator
+) -> None:
     """Move what only initialisation holds in place: a constant tensor, or a trained zero."""
     low, high = weight.aminmax()
     if low == high or (trained and low <= 0 <= high and weight.count_nonzero() < weight.numel()):
@@ -193,7 +213,7 @@ def _jitter(weight: Tensor, trained: bool, pad_row: int | None, generator: torch
         noise = torch.randn(
             int(still.sum()), generator=generator, dtype=torch.float32, device="cpu"
         )
-        weight[still] += _JITTER * noise.to(weight)
+        weight[still] += sign * _JITTER * noise.to(weight)
 
 
 def _nudge(tensor: Tensor, dtype: torch.dtype, seed: int, every_cell: bool) -> None:

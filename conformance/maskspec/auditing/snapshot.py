@@ -4,11 +4,14 @@ import sys
 from argparse import Namespace
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import is_
+from random import Random
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor, nn
+import numpy as np
+from torch import Generator, Tensor, nn
 from torch.jit import ScriptModule
 
 _DEPTH = 4
@@ -24,6 +27,7 @@ class Snapshot:
         self._mappings: list[tuple[Any, dict[Any, Any]]] = []
         self._sequences: list[tuple[Any, list[Any]]] = []
         self._scripted: list[tuple[Any, dict[str, Any]]] = []
+        self._undo: list[Callable[[], object]] = []
         self._seen: set[int] = set()
         for module in modules:
             if isinstance(module, ScriptModule):  # Its state lives in C++, behind setattr.
@@ -46,6 +50,8 @@ class Snapshot:
             else:
                 self._sequences.append((value, list(value)))
                 inside = value
+        elif undo := _undoing(value):
+            self._undo.append(undo)
         elif _is_plain_object(value):
             inside = [vars(value)]
         else:
@@ -55,6 +61,8 @@ class Snapshot:
             self._keep(part, depth - 1)
 
     def restore(self) -> None:
+        for undo in self._undo:
+            undo()
         for mapping, saved in self._mappings:
             if len(mapping) != len(saved) or not all(map(is_, mapping.values(), saved.values())):
                 mapping.clear()
@@ -78,6 +86,18 @@ class Snapshot:
         for module, attributes in self._scripted:
             for name, value in attributes.items():
                 setattr(module, name, stand_in(value) if isinstance(value, Tensor) else value)
+
+
+def _undoing(value: object) -> Callable[[], object] | None:
+    """How to put back a value that is changed in place, and is no container or tensor."""
+    if isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _LARGEST_CONTAINER:
+        return partial(np.copyto, value, value.copy())
+    if isinstance(value, Generator | np.random.RandomState):
+        state: Any = value.get_state()
+        return partial(value.set_state, state)
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return partial(value.setstate, value.getstate()) if type(value) is Random else None
 
 
 def _is_plain_object(value: object) -> bool:

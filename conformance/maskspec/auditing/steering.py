@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from maskspec.auditing.settings import Setting
+from maskspec.auditing.plan import Setting
 
 _WIDER = {
     torch.float16: torch.float64,
@@ -20,6 +20,9 @@ _CASTS = ("float", "half", "bfloat16")
 _KEEP_THEIR_TENSOR = ("__get__", "__set__", "__getitem__", "__setitem__", "view", "size", "dim")
 _IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
 _PRODUCTS = ("matmul", "__matmul__", "bmm", "baddbmm", "einsum")
+_DROPOUTS = {torch.dropout, torch.dropout_, torch.feature_dropout, torch.alpha_dropout} | {
+    getattr(torch.nn.functional, name) for name in dir(torch.nn.functional) if "dropout" in name
+}
 _DROPOUT_PLACES = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
 
 
@@ -33,7 +36,7 @@ class Steering(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         # Reseeding is not enough: routed experts and other shapes draw other dropout masks.
-        if "dropout" in name and args and name != "native_dropout":
+        if "dropout" in name and func in _DROPOUTS and args:
             return args[0]
         if place := _DROPOUT_PLACES.get(name):
             args = (*args[:place], 0.0, *args[place + 1 :]) if len(args) > place else args
@@ -74,7 +77,7 @@ def _largest_score(name: str, args: list[Any], result: Any) -> float:
 
 
 @contextmanager
-def steered(setting: Setting) -> Iterator[Steering]:
+def steered(setting: Setting, always: bool) -> Iterator[Steering]:
     steering = Steering(setting)
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(setting.gradients))
@@ -82,7 +85,7 @@ def steered(setting: Setting) -> Iterator[Steering]:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)
         # Any function mode turns off torch's fused inference path, which must be audited too.
-        if setting.wide or setting.training or setting.scale != 1:
+        if always or setting.training or not setting.is_native:
             stack.enter_context(steering)
         yield steering
 

@@ -73,7 +73,11 @@ def _candidates(search: Search, failure: Failure) -> Iterator[tuple[tuple[str, A
         allowed -= {"pad_value"}
     if comparison is not None:  # A wrong value is not mended by looking away.
         allowed -= {"gradients"}
+    if search.subject.contract.name == "combine_masks":  # Its fill is that of the masks given.
+        allowed -= {"fill"}
     changes = [c for c in _MEANINGS if c[0] in allowed and getattr(options, c[0]) != c[1]]
+    if {"valid", "pad_value"} & {*takes, *search.subject.contract.required}:
+        changes = [change for change in changes if change != ("pad_side", "none")]
     if "fill" in allowed and comparison and search.subject.contract.name != "attention":
         lowest = float(comparison.received.min())
         if -1e38 < lowest < -1 and lowest != options.fill:

@@ -7,11 +7,14 @@ from statistics import median
 from maskspec.checking.subject import Function
 from maskspec.reporting.verdict import Tally
 from maskspec_spec.cases import Case
-from maskspec_spec.law import Law, NoEvidence, Violation
+from maskspec_spec.law import Law, NoEvidence, Rank, Violation
+from maskspec_spec.laws import LAWS
 from maskspec_spec.trial import LONGEST_REPEATED, Trial
 from maskspec_strategies.drawing import Drawn
 from maskspec_strategies.recipe import Setup
 
+GATE = LAWS["call.returns"]
+"""Judged even when not selected, so that a crash never passes."""
 SMALL = 16
 _CALLS_PER_SHORT_CASE = 6
 
@@ -62,6 +65,8 @@ class Search:
     sizes: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.selected = self.laws
+        self.laws = list(dict.fromkeys([GATE, *self.laws]))
         self.tallies = {law.id: Tally(law) for law in self.laws}
 
     def size(self, drawn: Drawn) -> int:
@@ -71,14 +76,14 @@ class Search:
         return Trial(self.subject.contract, self.setup.options, self.subject, case)
 
     def failure(self, law: Law, case: Case) -> Failure | None:
-        """Judge one law alone. A case that gives no result fails only the first law."""
+        """Judge one law alone. A case that gives no result fails only the gate."""
         if self.subject.halted:
             return None
         trial = self.trial(case)
         try:
             _ = trial.results
         except Violation as violation:
-            return Failure(case, violation) if law is self.laws[0] else None
+            return Failure(case, violation) if law is GATE else None
         try:
             law.judge(trial)
         except Violation as violation:
@@ -95,8 +100,7 @@ class Search:
         try:
             _ = trial.results
         except Violation as violation:
-            # The first law is the gate. If that was not selected, a crash still may not pass.
-            self.failures.setdefault(self.laws[0].id, (drawn, Failure(drawn.case, violation)))
+            self.failures.setdefault(GATE.id, (drawn, Failure(drawn.case, violation)))
             return
         for law in self.laws:
             tally = self.tallies[law.id]
@@ -136,14 +140,16 @@ class Search:
             self.judge(drawn)
         return True
 
-    def closed_tallies(self, name: str) -> list[Tally]:
+    def closed_tallies(self, name: str, crashes_accepted: bool) -> list[Tally]:
         """Each tally, with the reason for any that no case reached."""
+        crashed = GATE.id in self.failures
         for law in self.laws:
             tally = self.tallies[law.id]
             if tally.cases:
                 tally.reason = ""
             elif not self.applies(law):
                 tally.reason = f"{name} takes no {law.needs}"
-            else:
-                tally.reason = tally.reason or "no case gave a result"
-        return list(self.tallies.values())
+            elif crashed and (law.rank == Rank.CAUSE or not tally.reason):
+                tally.reason = "no case that could judge it gave a result"
+                tally.doubt = tally.reason * crashes_accepted
+        return [self.tallies[law.id] for law in (self.laws if crashed else self.selected)]

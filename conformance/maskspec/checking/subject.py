@@ -14,9 +14,8 @@ from maskspec.targets import describe_error
 from maskspec_spec.cases import Case, Outcome
 from maskspec_spec.contracts import Contract
 from maskspec_spec.floats import Array
-from maskspec_spec.law import Halt, Violation, require
+from maskspec_spec.law import Detached, Halt, Violation, require
 
-_DIFFERENTIABLE = ("q", "k", "v", "logits")
 _MOST_PIECES = 100_000
 
 
@@ -52,10 +51,12 @@ class Call:
 
     def gradients(self, cotangent: Array) -> dict[str, Array]:
         output = self.parts[0]
-        require(is_tensor(output) and output.requires_grad, "its result has no gradient")
+        require(self.case.gradients, "no gradients: they need torch arrays and gradients=True")
+        if not getattr(output, "requires_grad", False):
+            raise Detached("its result is detached from its inputs, so nothing would train")
         import torch
 
-        leaves = {name: self.arguments[name] for name in _DIFFERENTIABLE if name in self.arguments}
+        leaves = {n: v for n, v in self.arguments.items() if getattr(v, "requires_grad", False)}
         weights = torch.tensor(cotangent, dtype=output.dtype, device=output.device)
         try:
             found = torch.autograd.grad(
@@ -87,6 +88,7 @@ class Function:
     arrays: Arrays
     has_meta_device: bool
     shares_memory: bool = True
+    causal_without_mask: bool | None = None
     halted: bool = False
     calls: int = 0
     seconds: float = 0.0
@@ -137,7 +139,7 @@ class Function:
             return boundary.native_device(value, self.arrays)
         if name == "batch":
             return [tuple(map(convert, row)) for row in value]
-        if case.gradients and name in _DIFFERENTIABLE:
+        if case.gradients and name in self.contract.differentiable:
             return convert(value).requires_grad_()
         return convert(value) if isinstance(value, np.ndarray) else value
 

@@ -1,6 +1,5 @@
 """From what each law showed to one verdict. `check` and `audit` share every rule here."""
 
-import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -69,22 +68,6 @@ def _waived(result: LawResult, accept: Mapping[str, str]) -> LawResult:
     if result.law in accept and result.status in ("held", "proved"):
         stale = f"the law holds, so its waiver is stale: remove it ({accept[result.law]})"
         return replace(result, status="failed", reason=stale)
+    if result.law in accept and result.status == "not_run":
+        return replace(result, reason=f"{result.reason}, so its waiver does nothing")
     return result
-
-
-def command_line(words: Iterable[str], options: Mapping[str, object]) -> str:
-    """A maskspec command. Lists and mappings repeat their flag."""
-    line = ["maskspec", *words]
-    for name, value in options.items():
-        flag = "--" + {"laws": "law", "dtypes": "dtype", "devices": "device"}.get(name, name)
-        flag = flag.replace("_", "-").replace("layouts", "layout")
-        if isinstance(value, Mapping):
-            value = [f"{key}={text}" for key, text in value.items()]
-        for each in value if isinstance(value, list | tuple) else [value]:
-            line += [f"{flag}={each}"] if str(each).startswith("-") else [flag, str(each)]
-    return shlex.join(line)
-
-
-def python_line(function: str, arguments: Iterable[str], options: Mapping[str, object]) -> str:
-    keywords = (f"{name}={value!r}" for name, value in options.items())
-    return f"maskspec.{function}({', '.join([*arguments, *keywords])})"

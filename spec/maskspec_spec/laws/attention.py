@@ -75,10 +75,21 @@ def hidden_keys_get_no_gradient(trial: Trial) -> None:
         expect_equal(gradient, 0, message, where=silent, axes=("step", "feature"))
         message = f"{name}[{{step}}] gets the gradient {{got}}"
         expect_equal(gradient, 0, message, where=np.isnan(gradient), axes=("step", "feature"))
-    scores = case["q"].astype(np.float64) @ case["k"].swapaxes(-1, -2) / case["q"].shape[-1] ** 0.5
-    error = np.abs(trial.result - trial.expected[0]) * asking
+    q, k, v = (case[name].astype(np.float64) for name in "qkv")
+    scale = q.shape[-1] ** -0.5
+    scores, error = q @ k.swapaxes(-1, -2) * scale, np.abs(trial.result - trial.expected[0])
     # Kernels rebuild large scores' weights from a rounded sum, and a wrong output has its own law.
-    if np.abs(scores).max() < 50 and error.max() <= trial.tolerance * np.abs(case["v"]).max():
-        expected = softmax(scores, sight.visible).swapaxes(-1, -2) @ cotangent
-        within = 2 * trial.tolerance * max(1, expected.max())
-        expect_equal(gradients["v"], expected, "v gets gradient {got} for {want}", within=within)
+    small = q_len <= 300 and np.abs(scores).max() < 50
+    if not (small and (error * asking).max() <= trial.tolerance * np.abs(v).max()):
+        return
+    weights, pull = softmax(scores, sight.visible), cotangent @ v.swapaxes(-1, -2)
+    of_scores = weights * (pull - (weights * pull).sum(axis=-1, keepdims=True)) * scale
+    rounding = weights * np.abs(v).sum(axis=-1).max() * scale
+    for name, factor, size, other in (
+        ("v", weights.swapaxes(-1, -2), weights.swapaxes(-1, -2), cotangent),
+        ("k", of_scores.swapaxes(-1, -2), rounding.swapaxes(-1, -2), q),
+        ("q", of_scores, rounding, k),
+    ):
+        within = 2 * trial.tolerance * max(1, (size @ np.abs(other)).max())
+        message = name + " gets gradient {got} for {want}"
+        expect_equal(gradients[name], factor @ other, message, within=within)

@@ -83,7 +83,7 @@ def results_are_fresh(trial: Trial) -> None:
         edited = earlier.outcome.results()
         _expect_same(trial, later.results, before, "after its result was edited, the same call")
         _expect_same(trial, earlier.outcome.results(), edited, "after a later call, a kept result")
-    if shared and trial.contract.name != "windows":
+    if shared and not trial.contract.may_return_views:
         raise Violation(f"the result shares memory with the argument {min(shared)}")
 
 
@@ -131,7 +131,7 @@ def _expect_same(
 ) -> None:
     if [part.shape for part in received] != [part.shape for part in expected]:
         raise Violation(f"{what} has other shapes")
-    inexact = trial.contract.name in ("attention", "loss")  # Atomic sums vary from call to call.
+    inexact = trial.contract.differentiable  # Atomic sums vary from call to call.
     for got, want in zip(received, expected, strict=True):
         within = trial.tolerance * np.maximum(np.abs(want), 0.1) if inexact else None
         expect_equal(got, want, what + " has {got} for {want}", within=within)

@@ -5,7 +5,7 @@ from contextlib import suppress
 import numpy as np
 
 from maskspec_spec.floats import Array, Bools
-from maskspec_spec.law import NoEvidence, Rank, expect_equal, law, require
+from maskspec_spec.law import Detached, NoEvidence, Rank, expect_equal, law, require
 from maskspec_spec.oracle.masks import softmax
 from maskspec_spec.oracle.shifts import step_targets
 from maskspec_spec.trial import Trial, once
@@ -25,7 +25,7 @@ def _denominator(trial: Trial) -> int:
 def _gradient(trial: Trial) -> Array:
     try:
         return trial.outcome.gradients(np.ones(()))["logits"]
-    except NoEvidence:
+    except Detached:
         if _targets(trial)[1].any():
             raise
         return np.zeros(trial.case["logits"].shape)  # A constant 0 needs no graph.
@@ -72,7 +72,7 @@ def splitting_changes_nothing(trial: Trial) -> None:
     total = sum(share * part.result for share, part in zip(shares, parts, strict=True) if share)
     message = "row 0 and the other rows give {got} apart, and {want} together"
     expect_equal(total, trial.result, message, within=2 * trial.tolerance * (np.abs(total) + 0.1))
-    with suppress(NoEvidence):
+    with suppress(NoEvidence, Detached):  # That is for loss.gradient to say.
         apart = [share * _gradient(part) for share, part in zip(shares, parts, strict=True)]
         within = 2 * trial.tolerance / _denominator(trial)
         expect_equal(np.concatenate(apart), _gradient(trial), "gradient: " + message, within=within)
@@ -84,12 +84,11 @@ def gradient_is_softmax_minus_target(trial: Trial) -> None:
 
     The printed loss can be right while the gradient that trains the model is not.
     """
-    require(trial.case.gradients, "no gradients: they need torch arrays and gradients=True")
+    gradient = _gradient(trial)
     logits, (targets, scored) = trial.case["logits"].astype(np.float64), _targets(trial)
     count = max(_denominator(trial), 1)
     is_target = np.arange(logits.shape[-1]) == targets[..., None]
     expected = (softmax(logits, np.ones((), bool)) - is_target) * scored[..., None] / count
-    gradient = trial.outcome.gradients(np.ones(()))["logits"]
     message = "step {step} gets gradient {got}, not {want}"
     within = scored[..., None] * trial.tolerance / count
     expect_equal(gradient, expected, message, within=within, axes=("step", "id"))

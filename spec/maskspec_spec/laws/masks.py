@@ -27,6 +27,7 @@ def expect_sight(trial: Trial, wrong: Bools, message: str) -> None:
 def _expect_hidden(trial: Trial, rule: str, message: str) -> None:
     allowed = expected_sight(trial).rules.get(rule, np.ones((), bool))
     require(not allowed.all(), "no case hides a key by this rule")
+    require((received_sight(trial)[1] & ~allowed).any(), "no hidden key could be judged")
     expect_sight(trial, received_sight(trial)[0] & ~allowed, message)
 
 
@@ -91,7 +92,7 @@ def shows_the_rest(trial: Trial) -> None:
     Hiding too much leaks nothing, and costs accuracy without a sign.
     """
     visible = expected_sight(trial).visible
-    require(visible.any(), "no case has a visible key")
+    require((received_sight(trial)[1] & visible).any(), "no visible key could be judged")
     expect_sight(trial, visible & ~received_sight(trial)[0], "query {query} misses key {key}")
 
 

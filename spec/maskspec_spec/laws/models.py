@@ -1,16 +1,36 @@
 """Laws of a whole model. Each yields experiments: pairs of calls that must agree."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from maskspec_spec.law import Rank, law
+from maskspec_spec.law import Judge, Rank, law
 from maskspec_spec.laws.masks import real_spans
-from maskspec_spec.models import Batch, Experiment, Scene
+from maskspec_spec.models import Batch, Experiment, Kind, Scene, Scope, Wiring
+
+SCOPES: dict[str, Scope] = {}
 
 
-@law("model.future", "model")
+def model_law(law_id: str, scope: Scope, **details: Any) -> Callable[[Judge], Judge]:
+    SCOPES[law_id] = scope
+    return law(law_id, "model", **details)
+
+
+def _unless(holds: Callable[[Wiring], object], reason: str) -> Callable[[Wiring], str]:
+    return lambda wiring: "" if holds(wiring) else reason
+
+
+@model_law(
+    "model.future",
+    Scope(
+        _unless(lambda w: {"upto", "before"} & set(w.sees), "no stream is bound by time"),
+        uncut_steps=1,
+        provable="all of it",
+        culprit="a later step",
+    ),
+)
 def ignores_later_steps(scene: Scene) -> Iterator[Experiment]:
     """Step t ignores later steps.
 
@@ -21,7 +41,15 @@ def ignores_later_steps(scene: Scene) -> Iterator[Experiment]:
         yield scene.edit(steps > cut, scene.seen("upto", "before"), judged=steps <= cut)
 
 
-@law("model.target", "model")
+@model_law(
+    "model.target",
+    Scope(
+        _unless(lambda w: {"before", "never"} & set(w.sees), 'no stream is "before" or "never"'),
+        uncut_steps=0,
+        provable="all of it",
+        culprit="the target it is scored against",
+    ),
+)
 def ignores_its_target(scene: Scene) -> Iterator[Experiment]:
     """Step t ignores its own step of a "before" stream, and all of a "never" stream.
 
@@ -34,7 +62,7 @@ def ignores_its_target(scene: Scene) -> Iterator[Experiment]:
         yield scene.edit(steps == step, scene.seen("before"), judged=steps == step)
 
 
-@law("model.rows", "model")
+@model_law("model.rows", Scope(provable="the content of other rows", culprit="in another row"))
 def ignores_other_rows(scene: Scene) -> Iterator[Experiment]:
     """A row ignores the other rows.
 
@@ -45,16 +73,27 @@ def ignores_other_rows(scene: Scene) -> Iterator[Experiment]:
         yield scene.edit(batch.rows != row, scene.streams, judged=batch.rows == row)
     backwards = batch.mapped(lambda array: array[::-1])
     yield Experiment(batch, backwards, scene.real, "the rows are reversed", reversed_rows=True)
+    single, judged = batch.mapped(lambda array: array[:1]), scene.real & (batch.rows == 0)
+    yield Experiment(batch, single, judged, "row 0 runs alone", optional=True)
 
 
-@law("model.padding", "model", needs="valid")
+@model_law(
+    "model.padding",
+    Scope(
+        _unless(lambda w: "valid" in w.takes and w.pads, "it takes no valid, or no pads"),
+        kinds=[Kind.PADDED],
+        provable="the content of pads",
+        culprit="a pad",
+    ),
+    needs="valid",
+)
 def ignores_pads(scene: Scene) -> Iterator[Experiment]:
     """Real steps ignore the content, count and side of the pads, and stay finite.
 
     A mask on attention does not stop pads in a convolution, a scan, a norm or a position.
     """
     batch = scene.batch
-    if batch.valid.all():
+    if batch.valid.all():  # Too short to hold a pad.
         return
     yield replace(scene.edit(~batch.valid, scene.streams, batch.valid), must_be_finite=True)
     for row, steps in real_spans(batch.valid, None):
@@ -78,7 +117,16 @@ def _rolled(batch: Batch, steps: slice) -> Batch:
     return replace(batch.mapped(lambda array: array[:, order]), valid=valid)
 
 
-@law("model.documents", "model", needs="segment_ids or position_ids")
+@model_law(
+    "model.documents",
+    Scope(
+        _unless(lambda w: set(w.takes) - {"valid"}, "it takes no segment_ids or position_ids"),
+        kinds=[Kind.PACKED, Kind.PACKED_BARE],
+        provable="the content of other documents",
+        culprit="in another document",
+    ),
+    needs="segment_ids or position_ids",
+)
 def documents_stay_apart(scene: Scene) -> Iterator[Experiment]:
     """A packed document equals that document alone.
 
@@ -103,19 +151,19 @@ def documents_stay_apart(scene: Scene) -> Iterator[Experiment]:
             yield Experiment(batch, front, judged, f"{what} comes first", steps.start)
 
 
-def _is_plain(batch: Batch) -> bool:
-    return bool(batch.valid.all() and not batch.segment_ids.any())
-
-
-@law("model.cache", "model", needs="step")
+@model_law(
+    "model.cache",
+    Scope(
+        _unless(lambda w: w.has_step, "no step was given"), kinds=[Kind.PLAIN], in_training=False
+    ),
+    needs="step",
+)
 def cached_equals_full(scene: Scene) -> Iterator[Experiment]:
     """Any split into `step` calls equals the full run.
 
     One token at a time hides a mask in the wrong corner: it shows with two on a warm cache.
     """
     batch, length = scene.batch, scene.batch.length
-    if not _is_plain(batch):
-        return
     half = length // 2
     singly = (1,) * length if length <= 16 else (length - 3, 1, 1, 1)
     for pieces in dict.fromkeys([singly, (1, length - 1), (half, 2, length - half - 2)]):
@@ -124,7 +172,8 @@ def cached_equals_full(scene: Scene) -> Iterator[Experiment]:
             yield Experiment(batch, batch, scene.real, change, splits=splits)
 
 
-@law("model.repeatable", "model", rank=Rank.DETAIL)
+# In training, running statistics and codebooks are meant to move.
+@model_law("model.repeatable", Scope(in_training=False), rank=Rank.DETAIL)
 def forgets_earlier_calls(scene: Scene) -> Iterator[Experiment]:
     """Calls A, B, A give the same A, and leave their inputs intact.
 
@@ -134,7 +183,8 @@ def forgets_earlier_calls(scene: Scene) -> Iterator[Experiment]:
     other = scene.redraw(batch, batch.steps >= 0, scene.streams)
     change = "the call is repeated after another"
     yield Experiment(batch, batch, scene.real, change, after=(batch, other))
-    for length in _shorter(scene)[-2:-1] if _is_plain(batch) else ():
+    is_plain = batch.valid.all() and not batch.segment_ids.any()
+    for length in _shorter(scene)[-2:][:1] if is_plain else ():
         short = other.alone(slice(length))
         change = f"it follows a call of length {length}"
         yield Experiment(batch, batch, scene.real, change, after=(short,), optional=True)
@@ -148,14 +198,20 @@ def _shorter(scene: Scene) -> list[int]:
     return sorted({n for n in wanted if n < length and scene.allows(n)})
 
 
-@law("model.length", "model", rank=Rank.DETAIL)
+def _no_prefix(wiring: Wiring) -> str:
+    if wiring.one_length:
+        return "one length is pinned"
+    return 'a prefix lacks part of an "all" stream' * ("all" in wiring.sees)
+
+
+@model_law("model.length", Scope(_no_prefix, kinds=[Kind.PLAIN, Kind.BARE]), rank=Rank.DETAIL)
 def prefix_equals_its_part(scene: Scene) -> Iterator[Experiment]:
     """A prefix alone gives what it gives inside the longer run.
 
     A table or a scale that depends on the length tells each step how many follow. Edits miss that.
     """
     batch = scene.batch
-    for length in _shorter(scene) if _is_plain(batch) else ():
+    for length in _shorter(scene):
         change = f"the first {length} of its {batch.length} steps run alone"
         judged = scene.real & (batch.steps < length)
         yield Experiment(batch, batch.alone(slice(length)), judged, change, optional=True)

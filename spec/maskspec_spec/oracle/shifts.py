@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from maskspec_spec import shapes
-from maskspec_spec.errors import check_axes, check_count
+from maskspec_spec.errors import SetupError, check_axes, check_count
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.oracle.masks import apply_mask, optional
 
@@ -75,6 +75,7 @@ def shift_right(
     """Decoder inputs: the start id, then each label but the last, with pads for ignored ones."""
     labels = np.asarray(labels)
     check_axes("labels", labels.shape, "B, T")
+    shapes.check_ids(start_id=start_id, pad_value=pad_value)
     inputs = np.full_like(labels, start_id)
     inputs[:, 1:] = np.where(labels == ignore_index, pad_value, labels)[:, :-1]
     return inputs
@@ -104,6 +105,8 @@ def loss(
         return np.float64(0)
     count = scored.sum() if total_targets is None else total_targets
     check_count("total_targets", count, 1)
+    if not 0 <= targets[scored].min() <= targets[scored].max() < logits.shape[-1]:
+        raise SetupError(f"labels must be ignore_index, or from 0 to {logits.shape[-1] - 1}")
     scores = logits[scored]
     of_target = scores[np.arange(len(scores)), targets[scored]]
     return np.float64(np.sum(np.logaddexp.reduce(scores, axis=-1) - of_target) / count)

@@ -9,6 +9,7 @@ from torch import Tensor
 from maskspec.auditing.trace.operation import Operation, rule
 from maskspec.auditing.trace.shadows import (
     CONSTANT,
+    FIRST_INPUT,
     Abstain,
     Shadow,
     aligned,
@@ -18,6 +19,7 @@ from maskspec.auditing.trace.shadows import (
     overall,
 )
 
+_LOGARITHMS = ("log", "log2", "log10", "log1p", "logit")
 _PASS_NO_EXTREME_ON = ("maximum", "clamp_min", "clamp", "eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -52,6 +54,8 @@ def pointwise(op: Operation) -> Shadow:
     for cut in _cuts(op):
         if cut is not None:
             shadow = aligned(shadow, max(cut.ndim, shadow.ndim - 1)) * ~cut
+    if op.name in _LOGARITHMS and (shadow[0] >= FIRST_INPUT).any():
+        op.context.extremes = True  # The logarithm of a mask is -inf.
     if op.name not in _PASS_NO_EXTREME_ON:
         op.note_extremes(*op.arguments.values(), reaching=shadow[0] != CONSTANT)
     return shadow

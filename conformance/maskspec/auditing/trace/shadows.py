@@ -49,11 +49,19 @@ class Shadows:
     def _cells_of(self, tensor: Tensor) -> _Cells:
         storage = tensor.untyped_storage()
         if storage not in self._cells:
-            is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+            if not storage.resizable() and self._overlaps_known(storage):
+                raise Abstain("it reads a tensor's memory under another name, as DLPack does")
+            # Nothing but zeros is no mask. It is a gate or a statistic, and will not stay 0.
+            is_gate = tensor.is_floating_point() and not _whole(tensor).any()
+            is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) or is_gate
             self.fill(tensor, WEIGHT if is_weight else CONSTANT)
             if storage.resizable():  # One that is not comes from NumPy.
                 self.outsiders.append(ref(storage))
         return self._cells[storage]
+
+    def _overlaps_known(self, storage: UntypedStorage) -> bool:
+        spans = ((known.data_ptr(), known.nbytes()) for known in self._cells)
+        return any(start <= storage.data_ptr() < start + size for start, size in spans)
 
     def fill(self, tensor: Tensor, latest: int, earliest: int = 0) -> None:
         """Label the whole of a tensor's storage."""
@@ -122,6 +130,11 @@ class Shadows:
         self._refine(cells, gcd(cells.block, size))
         axes = [(n, stride * size) for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         self._view(cells, axes, int(tensor.storage_offset()) * size, size).copy_(shadow[..., None])
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """All of a tensor's storage."""
+    return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.element_size()], [1], 0)
 
 
 def aligned(shadow: Shadow, ndim: int) -> Shadow:

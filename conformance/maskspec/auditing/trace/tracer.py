@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from maskspec.auditing import private
-from maskspec.auditing.trace import elementwise, mixing
+from maskspec.auditing.trace import elementwise, mixing  # noqa: F401  (they fill RULES)
 from maskspec.auditing.trace.operation import RULES, Context, Operation
 from maskspec.auditing.trace.shadows import (
     CONSTANT,
@@ -27,15 +27,14 @@ from maskspec.auditing.trace.shadows import (
 from maskspec.targets import is_ours, short_path
 from maskspec_spec.floats import Array
 
-__all__ = ["Tracer", "Watch", "calling_line", "elementwise", "mixing"]
-
 Watch = Callable[[list[Shadow], Shadow], None]
-"""Is told each operation's input shadows and its first output's."""
+"""Is told the input shadows and first output shadow of each operation, but for selections."""
 
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "zero")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _DRAWS = ("rand_like", "randn_like", "randint_like", "normal", "uniform", "bernoulli", "random")
 _SAME_STORAGE = ("_unsafe_view", "lift_fresh", "unsafe_split", "unsafe_split_with_sizes")
+_SELECTIONS = ("index", "index_select", "gather")
 # x * 0 counts as a constant, but its sign is x's.
 _READ_THE_SIGN_OF_ZERO = ("copysign", "signbit", "atan2", "angle")
 _LEAVE_TORCH = frozenset(
@@ -190,7 +189,7 @@ class Tracer(TorchFunctionMode):
                 shadows.write(output, shadow.to(output.device))
             elif shadow.any() and (output is not None or in_place):
                 raise Abstain("a value of the input or the weights reaches Python")
-        if self._watch and inputs:
+        if self._watch and inputs and op.name not in _SELECTIONS:
             self._watch(inputs, each[0])
         return result
 

@@ -1,0 +1,68 @@
+"""From each first failure to the smallest, and to the words and pictures that show it."""
+
+from functools import partial
+
+import numpy as np
+
+from maskspec.checking.causes import cause_of
+from maskspec.checking.search import Failure, Search
+from maskspec.reporting.pictures import listed, side_by_side
+from maskspec.reporting.report import Counterexample
+from maskspec.reporting.request import Request
+from maskspec_spec.cases import Case
+from maskspec_strategies.drawing import RECIPES
+from maskspec_strategies.picking import Pick
+
+
+def explain(search: Search, request: Request, seconds: float) -> None:
+    """Shrink each failure, and find a cause for the one that the report leads with."""
+    broken = sorted(
+        (law for law in search.laws if law.id in search.failures),
+        key=lambda law: request.accepts(law.id),
+    )
+    if not broken:
+        return
+    from maskspec_strategies.shrinking import shrink
+
+    def build(pick: Pick) -> Case:
+        return RECIPES[search.subject.contract.name].build(pick, search.setup)
+
+    for law in broken:
+        drawn, failure = search.failures[law.id]
+        leads = law is broken[0]
+        share = seconds / 2 if leads else seconds / 4 / len(broken)
+        failure = shrink(build, drawn.numbers, failure, partial(search.failure, law), share)
+        cause = (
+            cause_of(search, failure, seconds / 2) if leads and not search.subject.halted else None
+        )
+        search.tallies[law.id].counterexample = _counterexample(
+            search, request.name, failure, cause
+        )
+
+
+def _counterexample(
+    search: Search, name: str, failure: Failure, cause: str | None
+) -> Counterexample:
+    violation = failure.violation
+    case = violation.case or failure.case
+    arrays = {n: v for n, v in case.arguments.items() if isinstance(v, np.ndarray | list)}
+    call = ", ".join(n if n in arrays else f"{n}={v}" for n, v in case.arguments.items())
+    conditions = [
+        ", ".join(f"{n} {dtype}" for n, dtype in case.dtypes.items())
+        if len(set(case.dtypes.values())) > 1
+        else next(iter(case.dtypes.values()), ""),
+        case.device * (case.device != "cpu"),
+        f"{case.layout} in memory" * (case.layout != "contiguous"),
+        "gradients on" * case.gradients,
+        *(f"its own {n} of {case[n]}" for n in sorted(case.withheld) if type(case[n]) is int),
+    ]
+    details = {"with": ", ".join(filter(None, conditions)), "cause": cause}
+    comparison = violation.comparison
+    return Counterexample(
+        str(violation),
+        f"{name}({call})",
+        {n: listed(values) for n, values in arrays.items()},
+        side_by_side(comparison, ("expected", "received")) if comparison else [],
+        {label: text for label, text in details.items() if text},
+        max(search.subject.contract.lengths(case)),
+    )

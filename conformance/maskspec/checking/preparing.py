@@ -1,0 +1,85 @@
+"""From the arguments of `check` to a subject, and the setup that its cases are built for."""
+
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from maskspec import targets
+from maskspec.arrays import ARRAYS, Arrays
+from maskspec.checking.subject import Function
+from maskspec.foreign.child import Child
+from maskspec_spec.cases import Layout
+from maskspec_spec.contracts import Contract
+from maskspec_spec.conventions import Options, default_dtypes, fill_value
+from maskspec_spec.errors import SetupError, check_choice
+from maskspec_spec.floats import FLOATS
+from maskspec_strategies.hardware import present_devices
+from maskspec_strategies.recipe import LAYOUTS, NO_DEFAULT, Setup
+
+_NATIVE_FLOATS = {
+    "torch": FLOATS,
+    "numpy": ("float32", "float64", "float16"),
+    "jax": ("float32", "bfloat16", "float16"),
+    "list": ("float64",),
+}
+
+
+def names_of(option: str, values: Any, name: Callable[[Any], str]) -> Any:
+    if values is not None and (not isinstance(values, list | tuple) or not values):
+        raise SetupError(f"{option} must be a list of at least one, not {values!r}")
+    return values and [name(value) for value in values]
+
+
+def prepared(
+    fn: Callable[..., object],
+    contract: Contract,
+    options: Options,
+    arrays: Arrays | None,
+    dtypes: Sequence[str] | None,
+    devices: Sequence[str] | None,
+    layouts: Sequence[Layout] | None,
+) -> tuple[Function, Setup]:
+    kind: Any = arrays or contract.arrays
+    check_choice("arrays", kind, ARRAYS)
+    if kind == "jax" and not find_spec("jax"):
+        raise SetupError("arrays='jax' needs JAX: pip install jax")
+    takes = targets.optional_inputs(fn, contract.required, contract.optional)
+    if kind != "torch" and takes.get("device", NO_DEFAULT) is not NO_DEFAULT:
+        del takes["device"]
+
+    usual = default_dtypes(contract.name, options)
+    native = _NATIVE_FLOATS[kind]
+    for dtype in dtypes or ():
+        wider = ("bool", "uint8", "int32", "int64") * (usual == ["bool"])
+        check_choice(f"with arrays={kind!r}, each of dtypes", dtype, (*native, *wider))
+        if options.form == "additive":
+            fill_value(options.fill, dtype)
+    for layout in layouts or ():
+        check_choice("each of layouts", layout, LAYOUTS)
+    usable = dtypes or [dtype for dtype in usual if dtype in (*native, "bool")]
+    if not usable:
+        raise SetupError(f"no dtype of arrays={kind!r} can hold fill={options.fill}")
+
+    setup = Setup(
+        options,
+        takes,
+        usable,
+        _real_devices(devices, kind),
+        layouts or (LAYOUTS if kind in ("torch", "numpy") else LAYOUTS[:1]),
+        gradients=options.gradients and kind == "torch",
+    )
+    has_meta_device = kind == "torch" and "meta" in (devices or ["meta"])
+    return Function(fn, contract, kind, has_meta_device, not isinstance(fn, Child)), setup
+
+
+def _real_devices(asked: Sequence[str] | None, arrays: Arrays) -> list[str]:
+    """Asking for a device that is not there is an error, so that a gate cannot skip it unseen."""
+    present = present_devices() if arrays == "torch" else ["cpu"]
+    real = [{"cuda": "cuda:0"}.get(name, name) for name in asked or present if name != "meta"]
+    for name in real:
+        if name not in present:
+            raise SetupError(
+                f"devices asks for {name.removesuffix(':0')}, but arrays={arrays!r} has only "
+                f"{', '.join(present)} here: run on a machine that has it, or leave it out"
+            )
+    return real or ["cpu"]
