@@ -7,34 +7,81 @@ import sys
 import warnings
 from collections import Counter
 
+import torch
 import transformers
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import maskspec
 from tiny_causal_lms import tiny
 
 
+def without_the_weak_fill(model):
+    for block in model.transformer.h:
+        block.attn._attn = lambda q, k, v, *_: [sdpa(q, k.mT, v, is_causal=True)]
+
+
+def without_relative_positions(model):
+    for layer in model.prophetnet.decoder.layers:
+        layer.self_attn.get_predict_relative_pos_embeddings = lambda _, scores, *__: 0 * scores
+
+
+def without_context(model):
+    build = model.cpmant._prepare_attention_mask
+    model.cpmant._prepare_attention_mask = lambda x, span, context, length: build(
+        x, span, 0 * context, 0 * length + x.shape[1]
+    )
+
+
+def one_way(model):
+    forward = model.forward
+    model.forward = lambda x, **_: forward(x, perm_mask=torch.ones(*x.shape, x.shape[1]).triu(1))
+
+
+def with_lengths(model):
+    model.transformer.pad_index = -1
+
+
+# Each finding's cause, and a change that removes only that. The audit must then pass.
+CAUSES = {
+    "big_bird": (
+        "block-sparse attention is two-way",
+        lambda m: m.bert.set_attention_type("original_full"),
+    ),
+    "cpmant": ("every token is two-way context", without_context),
+    "openai-gpt": ("a fill of -1e4", without_the_weak_fill),
+    "prophetnet": ("relative positions mix the time and head axes", without_relative_positions),
+    "xlm": ("lengths are counted from the pad id", with_lengths),
+    "xlnet": ("two-way by default", one_way),
+}
+
+
+def audited(model):
+    return maskspec.audit(
+        # A mask of ones keeps some types from reading the ids in Python, to warn of pads.
+        lambda x: model(x, attention_mask=torch.ones_like(x), use_cache=False),
+        maskspec.ids(model.get_input_embeddings().weight.shape[0]),
+        laws=["model.future"],
+        seconds=1,
+        raises=False,
+    )
+
+
 def outcome(model_type, **options):
     try:
         model = tiny(model_type, **options)
+        model(torch.ones(2, 12, dtype=torch.long), use_cache=False)
     except Exception as error:
-        return "not built", type(error).__name__
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    try:
-        report = maskspec.audit(
-            lambda x: model(x, use_cache=False),
-            maskspec.ids(vocabulary),
-            laws=["model.future"],
-            seconds=2,
-            raises=False,
-        )
-    except maskspec.SetupError as error:
-        return "not built", str(error)[:120]
+        return "not built", f"{type(error).__name__}: {' '.join(str(error).split())[:100]}"
+    report = audited(model)
     result = report.results["model.future"]
-    if result.counterexample:
-        return result.status, f"{result.reason}; {result.counterexample.details}"
-    why = [note for note in report.notes if note.startswith("no proof")]
-    return result.status, result.reason if result.status == "inconclusive" else "".join(why)
+    if result.status == "failed" and model_type in CAUSES:
+        cause, remove = CAUSES[model_type]
+        remove(model)
+        return "confirmed" if audited(model).status == "pass" else "unexplained", cause
+    if result.status in ("failed", "inconclusive"):
+        return result.status, result.reason
+    return result.status, "".join(note for note in report.notes if note.startswith("no proof"))
 
 
 if __name__ == "__main__":
@@ -48,3 +95,4 @@ if __name__ == "__main__":
         counts[status] += 1
         print(f"{model_type:28} {status:12} {detail}", flush=True)
     print(dict(counts))
+    sys.exit(bool(counts.keys() & {"failed", "unexplained", "inconclusive"}))

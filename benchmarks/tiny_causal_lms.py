@@ -36,6 +36,14 @@ SPECIAL = {
     "big_bird": {"block_size": 4, "num_random_blocks": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "mamba2": {"head_dim": 16},
+    "roc_bert": {"shape_vocab_size": 9, "pronunciation_vocab_size": 9},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "attention_head_size": 8},
+    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]},
+    "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 16, "mamba_headdim": 16},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
     "xlm": {"causal": True},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -62,8 +70,14 @@ def shrunk(config):
     for name, value in given.items():
         if name.endswith(("token_id", "_index")) and type(value) is int and value >= 97:
             changes[name] = 1
-        if isinstance(inner := getattr(config, name, None), PreTrainedConfig):
-            changes[name] = value | shrunk(inner)
+        if name in config.sub_configs and isinstance(getattr(config, name), PreTrainedConfig):
+            changes[name] = value | shrunk(getattr(config, name))
+    if isinstance(given.get("intermediate_size"), list):
+        changes["intermediate_size"] = 32
+    if given.get("per_layer_config"):
+        changes["per_layer_config"] = {}
+    if given.get("activation_sparsity_pattern"):
+        changes["activation_sparsity_pattern"] = [0.95, 0.0]
     return changes | {"is_decoder": True} if "is_decoder" in given else changes
 
 

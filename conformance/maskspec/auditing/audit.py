@@ -93,7 +93,7 @@ def audit(
         subject.on_call = _progress(lambda: f"{subject.calls} calls, now in {sandbox.setting}")
         shape = probing.probe(subject, pinned)
         size = sum(weight.numel() for root in sandbox.roots for weight in root.parameters())
-        plan = Plan(shape.lengths[0], subject.arrays == "torch", bool(sandbox.roots), size)
+        plan = Plan(shape.lengths, subject.arrays == "torch", bool(sandbox.roots), size)
         due = {tally.law.id: tally for tally in tallies if not tally.reason}
         run = Audit(subject, shape, plan, pinned, sides, due, seconds or (60 if pinned else 10))
         run.run()

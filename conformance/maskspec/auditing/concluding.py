@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Mapping
 
+from maskspec.auditing.plan import Place
 from maskspec.auditing.proof import ASSUMED
-from maskspec.auditing.running import Audit, Place
+from maskspec.auditing.running import Audit
 from maskspec.reporting.verdict import Tally
 from maskspec_spec.laws.models import SCOPES
 from maskspec_spec.models import Stream

@@ -39,14 +39,6 @@ class Run:
     drawn: Drawn
     peak: float
 
-    @property
-    def drew_numbers(self) -> bool:
-        return any(self.drawn)
-
-    @property
-    def drew_in_python(self) -> bool:
-        return bool(self.drawn.python or self.drawn.numpy)
-
     def at(self, row: int, step: int) -> Array:
         return np.asarray(self.values[row, step - self.first_step])
 
@@ -110,6 +102,10 @@ class Model:
         except (Exception, SystemExit) as error:
             raise Refusal(describe_error(error)) from error
 
+    def drawn(self) -> Drawn:
+        """What the last call drew from the random generators."""
+        return drawn_since(self._seeded)
+
     def run(
         self,
         batch: Batch,
@@ -138,7 +134,7 @@ class Model:
             dtype_name(getattr(outputs[0], "dtype", values.dtype)),
             shape,
             next(changed, None),
-            drawn_since(self._seeded),
+            self.drawn(),
             steering.peak,
         )
 

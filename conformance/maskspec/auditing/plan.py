@@ -1,8 +1,10 @@
 """What an audit runs: under which conditions, on which scenes, for which laws."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from maskspec_spec.models import Scope
+from maskspec_spec.models import Kind, Scope
 
 SHORT = 16
 """Up to this length, every cut that is not proved is tried in every setting."""
@@ -42,6 +44,7 @@ class Setting:
 
 AS_GIVEN = Setting(jitter=0)
 _TRAIN = Setting(training=True, gradients=True, jitter=-1)
+_WIDE = Setting(wide=True, jitter=-1)
 _FIRST_LENGTH, _SMALL_MODELS, _ALWAYS = range(3)
 
 # float64 can take another code path than the user's, so each mode also runs in its own dtype.
@@ -51,7 +54,7 @@ _SETTINGS = (
     (_TRAIN, _ALWAYS),
     (Setting(gradients=True, jitter=-1), _SMALL_MODELS),
     (Setting(training=True), _SMALL_MODELS),
-    (Setting(wide=True, jitter=-1), _ALWAYS),
+    (_WIDE, _ALWAYS),
     (replace(_TRAIN, wide=True, jitter=1), _ALWAYS),
     (Setting(gradients=True, wide=True), _FIRST_LENGTH),
     (Setting(training=True, wide=True, jitter=-1), _FIRST_LENGTH),
@@ -61,12 +64,24 @@ _SETTINGS = (
 )
 
 
+class Place(NamedTuple):
+    """What one trace covers."""
+
+    length: int
+    kind: Kind
+    mode: str
+
+
 @dataclass(frozen=True)
 class Plan:
-    first_length: int
+    lengths: Sequence[int]
     is_torch: bool
     has_modules: bool
     parameters: int
+
+    @property
+    def first_length(self) -> int:
+        return self.lengths[0]
 
     @property
     def is_large(self) -> bool:
@@ -77,18 +92,35 @@ class Plan:
             ways = (False, True) if self.is_torch else (False,)
             return [replace(AS_GIVEN, gradients=on, wide=wide) for wide in ways for on in ways]
         least = _ALWAYS if self.is_large else _SMALL_MODELS
-        return [each for each, when in _SETTINGS if when >= least or length == self.first_length]
+        chosen = [each for each, when in _SETTINGS if when >= least or length == self.first_length]
+        return [each for each in chosen if each.jitter or not self.is_large]
 
-    def is_due(self, scope: Scope, setting: Setting, length: int, proved: bool) -> bool:
+    def trace_suffices(self, setting: Setting, length: int) -> bool:
+        """Where a proof spares a large model its experiments. Plain eval always has some."""
+        trains = setting.training and setting.gradients and length == self.first_length
+        is_main = trains or not (setting.training or setting.gradients)
+        return self.is_large and setting.is_native and not is_main
+
+    def is_due(self, scope: Scope, setting: Setting, place: Place, proved: bool) -> bool:
         """Whether a law's experiments can show something here that nothing else does."""
+        length = place.length
         if setting.training and not scope.in_training:
             return False
         if setting.scale != 1:  # A proof covers all weights.
-            return not proved and (length == self.first_length or bool(scope.provable))
+            return bool(scope.provable) and not proved
         if scope.uncut_steps is not None:  # It also covers the small leaks that float64 is for.
             return not (proved and setting.wide and length > SHORT)
         if self.is_large and (proved or not scope.provable):
-            # What no proof covers, such as positions and caches, is tried in the main modes.
-            main = setting.training == setting.gradients
-            return main and (length <= SHORT or setting == Setting())
+            return self._is_due_for_a_large_model(scope, setting, place)
         return length <= LONG or length == self.first_length or not (proved and setting.training)
+
+    def _is_due_for_a_large_model(self, scope: Scope, setting: Setting, place: Place) -> bool:
+        """What no proof covers, such as positions and caches, is tried in fewer places."""
+        is_general = len(scope.kinds) == len(Kind)
+        if is_general and place.kind != Kind.PLAIN:
+            return False
+        if place.length == self.first_length:
+            return setting in (AS_GIVEN, Setting(), _TRAIN, _WIDE)
+        return (
+            place.length == self.lengths[-1] and setting in (AS_GIVEN, Setting()) and not is_general
+        )

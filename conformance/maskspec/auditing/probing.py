@@ -42,33 +42,34 @@ def probe(model: Model, pinned: Sequence[int] | None) -> Shape:
     for ladder in ladders:
         for length in ladder:
             try:
-                shapes[length] = (_call if shapes else _first_call)(model, length).shape
+                run = (_call if shapes else _first_call)(model, length)
+                shapes[length], model.always_steered = run.shape, bool(run.drawn.torch)
+                del run  # An output can be as large as the weights.
                 break
             except Refusal as error:
                 refusals[length] = error
     if not shapes:
+        _blame_ids(model, refusals)
         length, refusal = next(iter(refusals.items()))
         mend = _MEND if str(refusal).startswith("returned") else "check its streams, or set length"
         raise SetupError(
             f"the model never ran: at length {length} it {refusal}; {mend}"
         ) from refusal
-    _check_ids(model, min(shapes))
-    model.always_steered = bool(_call(model, min(shapes)).drawn.torch)
     lag = _lag(model, shapes)
     refused = [ladder[0] for ladder in ladders if ladder[0] in refusals]
     notes = [f"length {length} was not run: the model {refusals[length]}" for length in refused]
     return Shape(sorted(shapes), {n: n - shape[1] for n, shape in shapes.items()}, lag, notes)
 
 
-def _call(model: Model, length: int, end: int | None = None) -> Run:
-    """With `end`, on ids from one end of their range. Else on the lowest, which any model takes."""
+def _call(model: Model, length: int, extremes: bool = True) -> Run:
+    """With `extremes`, the ids hold both ends of their range. Else they are all the second."""
     batch = streams.plain(model.streams, rows_at(length), length, np.random.default_rng(0))
     values = dict(batch.values)
     for name, stream in model.streams.items():
-        if stream.kind == "ids":
-            ends = (stream.high - 1, stream.low)
-            values[name] = np.full_like(values[name], stream.low + 1)
-            values[name][:, ::2] = stream.low + 1 if end is None else ends[end]
+        if stream.kind == "ids" and extremes:
+            values[name][0, 0], values[name][1, -1] = stream.high - 1, stream.low
+        elif stream.kind == "ids":
+            values[name][:] = stream.low + 1
     known = len(model.sandbox.modules)
     batch = replace(batch, values=values)
     try:
@@ -87,23 +88,23 @@ def _call(model: Model, length: int, end: int | None = None) -> Run:
             model.sandbox.enter(AS_GIVEN)
 
 
-def _first_call(model: Model, length: int) -> Run:
+def _first_call(model: Model, length: int, extremes: bool = True) -> Run:
     """Torch tensors are tried first. A function that answers in NumPy or JAX is given those."""
     model.arrays, refusal, run = "torch", None, None
     try:
-        run = _call(model, length)
+        run = _call(model, length, extremes)
     except Refusal as error:
         refusal = error
     if model.sandbox.modules:  # Now that they are known, so are their device and dtype.
         with suppress(Refusal):
-            return run or _call(model, length)
+            return run or _call(model, length, extremes)
     if run and issubclass(model.output_type, torch.Tensor):
         return run
     kinds: list[Arrays] = ["numpy", "jax"] if "jax" in sys.modules else ["numpy"]
     for kind in kinds:
         model.arrays = kind
         try:
-            answer = _call(model, length)
+            answer = _call(model, length, extremes)
             if kind == "jax" or "jax" not in model.output_type.__module__:
                 return answer
         except Refusal as error:
@@ -115,15 +116,15 @@ def _first_call(model: Model, length: int) -> Run:
     raise refusal or Refusal("takes no kind of array")
 
 
-def _check_ids(model: Model, length: int) -> None:
-    for end, words in enumerate(("highest", "lowest")):
-        try:
-            _call(model, length, end)
-        except Refusal as refusal:
-            declared = ", ".join(f"{s}" for s in model.streams.values() if s.kind == "ids")
+def _blame_ids(model: Model, refusals: dict[int, Refusal]) -> None:
+    """Raises SetupError if the model does run, once its ids are all small."""
+    declared = ", ".join(str(stream) for stream in model.streams.values() if stream.kind == "ids")
+    for length, refusal in list(refusals.items())[:5] if declared else ():
+        with suppress(Refusal):
+            _first_call(model, length, extremes=False)
             raise SetupError(
-                f"on the {words} ids of {declared} the model {refusal}: declare only the ids "
-                "that its embedding holds, with ids(n, low=...)"
+                f"on {declared} the model {refusal}: declare only the ids that its embedding "
+                "holds, with ids(n, low=...)"
             ) from refusal
 
 

@@ -100,21 +100,23 @@ def traced(model: Model, batch: Batch, watch: Watch | None = None) -> tuple[Arra
     return to_numpy(output.detach().reshape(*output.shape[:2], -1)[..., :256]), earliest, latest
 
 
-def attempt_proof(model: Model, scene: Scene, plain: Run) -> Proof:
+def attempt_proof(model: Model, scene: Scene, plain: Run | None) -> Proof:
+    """`plain` is the same call without the trace, to show that both take one path."""
     batch = scene.batch
-    if plain.drew_in_python:
-        return Proof(batch.length, "it draws from Python's or NumPy's generator, and may branch")
     try:
         values, earliest, latest = traced(model, batch)
     except Abstain as reason:
         return Proof(batch.length, str(reason))
-    if not _same_output(values, plain, scene):
+    if (drawn := model.drawn()).python or drawn.numpy:
+        return Proof(batch.length, "it draws from Python's or NumPy's generator, and may branch")
+    first_step = batch.length - values.shape[1]
+    real = scene.real & (batch.steps >= first_step)
+    if np.isnan(values[real[:, first_step:]]).any():
+        return Proof(batch.length, "its output holds NaN")
+    if plain is not None and not _same_output(values, plain, scene):
         return Proof(batch.length, "its traced call takes another path than its plain one")
-    missing = ((0, 0), (plain.first_step, 0))
-    real = scene.real & (batch.steps >= plain.first_step)
-    numbering = Numbering(batch)
-    steps = numbering.suspects(np.pad(earliest, missing), np.pad(latest, missing), real)
-    return Proof(batch.length, "", steps)
+    earliest, latest = (np.pad(labels, ((0, 0), (first_step, 0))) for labels in (earliest, latest))
+    return Proof(batch.length, "", Numbering(batch).suspects(earliest, latest, real))
 
 
 def _same_output(values: Array, plain: Run, scene: Scene) -> bool:

@@ -6,14 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import monotonic
-from typing import NamedTuple
 
 import numpy as np
 
 from maskspec.auditing.judging import Doubt, Finding, Judge, gap_between, rounding_floor
 from maskspec.auditing.model import Model, Refusal
 from maskspec.auditing.peaking import peaked
-from maskspec.auditing.plan import LONG, SHORT, Plan, Setting
+from maskspec.auditing.plan import LONG, SHORT, Place, Plan, Setting
 from maskspec.auditing.probing import Shape, rows_at
 from maskspec.auditing.proof import Proof, attempt_proof
 from maskspec.reporting.verdict import Tally
@@ -26,14 +25,6 @@ from maskspec_strategies.recipe import NO_DEFAULT
 
 _SAMPLED_CUTS = 3
 _RANDOM_BRANCH_SEEDS = 24
-
-
-class Place(NamedTuple):
-    """What one trace covers."""
-
-    length: int
-    kind: Kind
-    mode: str
 
 
 @dataclass
@@ -105,13 +96,13 @@ class Audit:
         return [law for law in laws if law.id not in self.findings and kind in SCOPES[law.id].kinds]
 
     def _due(self, setting: Setting, length: int, kind: Kind) -> list[Law]:
-        proof = self.proofs.get(Place(length, kind, setting.mode))
+        place = Place(length, kind, setting.mode)
+        proof = self.proofs.get(place, Proof(length))
+        laws = self._open(kind)
         return [
             law
-            for law in self._open(kind)
-            if self.plan.is_due(
-                SCOPES[law.id], setting, length, bool(proof and proof.proves(law.id))
-            )
+            for law in laws
+            if self.plan.is_due(SCOPES[law.id], setting, place, proof.proves(law.id))
         ]
 
     def _run_setting(self, setting: Setting, length: int, salt: int) -> None:
@@ -122,12 +113,14 @@ class Audit:
         judge, self.model.seed = Judge(self.model), salt
         try:
             self.model.sandbox.enter(setting)
+            if self.plan.trace_suffices(setting, length) and self._proves_all(scenes):
+                return
             first = judge.baseline(next(iter(scenes.values())).batch)
         except (Refusal, MemoryError, RuntimeError) as error:
             self._fall_back(setting, str(error))
             return
         self.dtypes.add(first.dtype)
-        branches = first.drew_numbers and setting.is_native and length == self.plan.first_length
+        branches = any(first.drawn) and setting.is_native and length == self.plan.first_length
         del first  # An output can be as large as the weights.
         for kind, scene in scenes.items():
             place = Place(length, kind, setting.mode)
@@ -142,6 +135,15 @@ class Audit:
                 self._try(judge, law, replace(scene, cuts=self._cuts(law, place, salt)), kind)
         if branches and setting.training == setting.gradients:
             self._try_other_seeds(next(iter(scenes.items())), length)
+
+    def _proves_all(self, scenes: dict[Kind, Scene]) -> bool:
+        clear = True
+        for kind, scene in scenes.items():
+            place = Place(scene.batch.length, kind, self.model.sandbox.setting.mode)
+            if laws := [law for law in self._open(kind) if SCOPES[law.id].provable]:
+                self.proofs[place] = attempt_proof(self.model, scene, None)
+                clear = clear and all(self.proofs[place].proves(law.id) for law in laws)
+        return clear
 
     def _fall_back(self, setting: Setting, why: str) -> None:
         topic = setting.mode if setting.scale == 1 else "scaled weights"

@@ -1,0 +1,140 @@
+"""Mutate the reference with Cosmic Ray's operators, and see what the laws alone kill.
+
+A mutant that survives the laws is given the project's other tests: literal loops, others' test
+cases and the classic values. If those kill it, it changed behaviour and the laws missed it.
+
+python benchmarks/mutation.py [MODULE ...]
+"""
+
+import ast
+import contextlib
+import difflib
+import importlib
+import io
+import os
+import signal
+import sys
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.attention.flex_attention
+from cosmic_ray import plugins
+from cosmic_ray.mutating import mutate_code
+
+import maskspec
+import maskspec_reference
+import maskspec_strategies.shrinking  # noqa: F401
+from maskspec_spec.contracts import CONTRACTS
+
+ROOT = Path(__file__).parents[1]
+sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "examples")]
+MODULES = ("ranges", "dense", "masks", "blocks", "attention", "shifts")
+MASKS = ["attention_mask", "causal_mask", "conversion", "attention"]
+AFFECTED = {
+    "ranges": ["attention_mask", "position_ids", "block_mask"],
+    "dense": MASKS[:3],
+    "masks": [*MASKS[:3], "combine_masks", "apply_mask", "shift"],
+    "blocks": ["block_mask"],
+    "attention": ["attention"],
+    "shifts": ["shift", "collate", "labels", "shift_right", "loss", "windows"],
+}
+OUTCOMES = ("killed by the laws", "missed by the laws", "no change seen on legal input")
+
+
+def essence(source):
+    """The code without its annotations, in which `|` is no operator."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        for name in ("annotation", "returns"):
+            if getattr(node, name, None):
+                setattr(node, name, ast.Constant(None))
+    return ast.dump(tree)
+
+
+def mutants(source):
+    seen = {essence(source)}
+    for name in plugins.operator_names():
+        kind = plugins.get_operator(name)
+        for occurrence in range(0 if kind.arguments() else 10**6):
+            if (mutant := mutate_code(source, kind(), occurrence)) is None:
+                break
+            with contextlib.suppress(SyntaxError):  # As when the `*` of a signature is replaced.
+                if essence(mutant) not in seen:
+                    seen.add(essence(mutant))
+                    yield mutant
+
+
+def install(module_name, source):
+    for name in MODULES[MODULES.index(module_name) :]:
+        module = sys.modules[f"maskspec_reference.{name}"]
+        exec(source if name == module_name else Path(module.__file__).read_text(), vars(module))
+    importlib.reload(maskspec_reference)
+    importlib.reload(maskspec.reference)
+
+
+def judge_by_laws(module_name):
+    import test_conventions as declared
+
+    declared.check = quick = partial(maskspec.check, seconds=0.02, devices=["cpu"])
+    for name in AFFECTED[module_name]:
+        if name == "block_mask":
+            for convention in [{}, *declared.SIGHT]:
+                declared.test_block_mask(convention)
+        elif name == "conversion":
+            for source in ("additive", "keep", "block"):
+                for target in ("additive", "keep", "block"):
+                    declared.test_conversion(source, target)
+        else:
+            assert name in CONTRACTS
+            limits = {"max_length": 16, "examples": 30} | (
+                {"min_length": 0} if name == "collate" else {}
+            )
+            quick(getattr(maskspec.reference, name), name, **limits)
+            for convention in declared.DECLARED.get(name, []):
+                quick(
+                    partial(getattr(maskspec.reference, name), **convention),
+                    name,
+                    **limits,
+                    **convention,
+                )
+
+
+def outcome(module_name, source):
+    """In a forked process, so that a mutant can neither linger nor hang the run."""
+    if child := os.fork():
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        return OUTCOMES[code if code in (1, 2) else 0]
+    signal.alarm(120)
+    code = 0
+    with contextlib.suppress(BaseException), contextlib.redirect_stdout(io.StringIO()):
+        install(module_name, source)
+        judge_by_laws(module_name)
+        legal = "not (bad_input or refused or names_the_torch or compiles or onnx or oracle-)"
+        files = [ROOT / "tests/test_oracle.py", ROOT / "tests/test_reference.py"]
+        code = (
+            1
+            if pytest.main(["-xq", "-k", legal, "-p", "no:cacheprovider", *map(str, files)])
+            else 2
+        )
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    importlib.import_module("test_conventions")
+    counts = Counter()
+    for module_name in sys.argv[1:] or MODULES:
+        source = Path(sys.modules[f"maskspec_reference.{module_name}"].__file__).read_text()
+        assert outcome(module_name, source) == OUTCOMES[2]
+        for mutant in mutants(source):
+            counts[found := outcome(module_name, mutant)] += 1
+            if found != OUTCOMES[0]:
+                lines = difflib.ndiff(source.splitlines(), mutant.splitlines())
+                changed = [line[2:].strip() for line in lines if line[0] == "+"]
+                print(f"{found}: {module_name}: {' '.join(changed)}", flush=True)
+    killed, missed = (counts[name] for name in OUTCOMES[:2])
+    print(dict(counts), f"{killed / (killed + missed):.1%} of those that change behaviour")
+    sys.exit(killed < 0.95 * (killed + missed))

@@ -1,0 +1,226 @@
+"""The reference against what people use."""
+
+from functools import partial
+from statistics import geometric_mean
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.utils.rnn import pad_sequence
+from transformers import masking_utils
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.models.bart.modeling_bart import shift_tokens_right
+
+from maskspec import reference
+from timing import HEADINGS, race
+
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+
+
+def causal_masks():
+    """The square mask"""
+    yield HEADINGS
+    square = torch.nn.Transformer.generate_square_subsequent_mask
+    for device in DEVICES:
+        ratios, on = [], f" on {device}" * (device != "cpu")
+        for size in (8, 64, 128, 256, 512, 1024, 2048, 4096, 8192):
+            ours = partial(reference.causal_mask, size, device=device)
+            theirs = partial(square, size, device)
+            line = race(
+                "causal_mask",
+                "torch's square mask",
+                f"{size}{on}",
+                ours,
+                theirs,
+                2 if size >= 128 else 0.5,
+            )
+            ratios += [float(line[5])] * (128 <= size <= 4096)
+            yield line
+        mean = geometric_mean(ratios)
+        yield (
+            "`causal_mask`",
+            "the same, geometric mean",
+            f"128 to 4096{on}",
+            "",
+            "",
+            f"{mean:.3g}",
+            "3" + ", **missed**" * (mean < 3),
+        )
+    threads = torch.get_num_threads()
+    for count in sorted({1, threads}):
+        torch.set_num_threads(count)
+        for size in (1024, 2048, 4096):
+            ours, fill = (
+                partial(reference.causal_mask, size),
+                partial(torch.full, (size, size), 1.0),
+            )
+            against = f"`torch.full`, {count} thread{'s' * (count > 1)}"
+            yield race("causal_mask", against, size, ours, fill, 1 / 1.5, lambda a, b: a.view_as(b))
+    torch.set_num_threads(threads)
+
+
+def row_by_row(batch):
+    cuts = [(stream, cut) for cut in (slice(-1), slice(1, None)) for stream in (0, 1)]
+    parts = [
+        pad_sequence([torch.FloatTensor(r[s][cut]) for r in batch], True, -1) for s, cut in cuts
+    ]
+    mask = (parts[0] != -1) * (parts[2] != -1)
+    return *(part * mask for part in parts), mask
+
+
+def padded_once(batch):
+    q, r = (pad_sequence([torch.from_numpy(row[s]) for row in batch], True, -1) for s in (0, 1))
+    mask = q[:, 1:] != -1
+    return q[:, :-1] * mask, r[:, :-1] * mask, q[:, 1:] * mask, r[:, 1:] * mask, mask
+
+
+def collation():
+    """Collating ragged rows of two int64 streams"""
+    yield HEADINGS
+    generator = np.random.default_rng(0)
+    for rows, longest in ((32, 100), (256, 200), (1024, 1000), (4096, 2000)):
+        lengths = generator.integers(2, longest + 1, rows)
+        batch = [(generator.integers(0, 999, n), generator.integers(0, 2, n)) for n in lengths]
+        ours, size = partial(reference.collate, batch), f"{rows} x {longest}"
+        yield race("collate", "row by row", size, ours, partial(row_by_row, batch), 10)
+        yield race("collate", "`pad_sequence` once", size, ours, partial(padded_once, batch), 2)
+
+
+def layout(rows, length, device="cpu"):
+    """Left pads, and documents of 100 tokens that start elsewhere in each row."""
+    steps, row = torch.arange(length, device=device), torch.arange(rows, device=device)[:, None]
+    return steps >= row * 7, (steps + row * 7) // 100
+
+
+def general_masks():
+    """Padded, windowed and packed masks"""
+    yield HEADINGS
+    for rows, length in ((8, 512), (4, 4096)):
+        valid, segments = layout(rows, length)
+        embeds, positions = (
+            torch.zeros(rows, length, 1),
+            reference.position_ids(valid | True, segments),
+        )
+        kinds = {
+            "padded": ({"valid": valid}, masking_utils.create_causal_mask, valid, None),
+            "windowed": (
+                {"valid": valid, "window": 128},
+                masking_utils.create_sliding_window_causal_mask,
+                valid,
+                None,
+            ),
+            "packed": (
+                {"segment_ids": segments},
+                masking_utils.create_causal_mask,
+                None,
+                positions,
+            ),
+        }
+        for backend, form in (("sdpa", {"form": "keep"}), ("eager", {"fill": "min"})):
+            config = transformers.MistralConfig(sliding_window=128, attn_implementation=backend)
+            for kind, (inputs, build, mask, position_ids) in kinds.items():
+                ours = partial(reference.attention_mask, length, length, **inputs, **form)
+                theirs = partial(build, config, embeds, mask, None, position_ids)
+                yield race(
+                    "attention_mask",
+                    f"transformers, {backend}",
+                    f"{kind}, {rows} x {length}",
+                    ours,
+                    theirs,
+                    2,
+                )
+
+    def same_blocks(ours, theirs):
+        assert torch.equal(ours.to_dense(), theirs.to_dense())
+
+    def causal(batch, head, query, key):
+        return key <= query
+
+    ours = partial(reference.block_mask, 8192, 8192)
+    compiled = torch.compile(create_block_mask)
+    for against, build, goal in (
+        ("`create_block_mask`", create_block_mask, 20),
+        ("the same, compiled", compiled, None),
+    ):
+        theirs = partial(build, causal, None, None, 8192, 8192, "cpu")
+        yield race("block_mask", against, 8192, ours, theirs, goal, same_blocks)
+
+
+def usual_shift(tokens):
+    mask = (tokens[:, :-1] != 0) & (tokens[:, 1:] != 0)
+    return tokens[:, :-1] * mask, tokens[:, 1:] * mask, mask
+
+
+def usual_labels(tokens, valid):
+    labels = tokens.clone()
+    labels[~valid] = -100
+    labels[:, 1:][~valid[:, :-1]] = -100
+    labels[:, 0] = -100
+    return labels
+
+
+def usual_positions(valid):
+    return (valid.long().cumsum(-1) - 1).masked_fill_(~valid, 0)
+
+
+def usual_padded_attention(q, k, v, valid):
+    keep = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device).tril()
+    return F.scaled_dot_product_attention(q, k, v, keep & valid[:, None, None])
+
+
+def usual_windows(tokens, width):
+    return [tokens[s : s + width].clone() for s in range(0, len(tokens) - 1, width - 1)]
+
+
+def the_rest():
+    """The other functions, at training sizes"""
+    yield HEADINGS
+    for device in DEVICES:
+        valid, _ = layout(32, 2048, device)
+        tokens = torch.randint(1, 8000, valid.shape, device=device) * valid
+        labels, short = reference.labels(tokens, valid), valid[:4, :512]
+        logits = torch.randn(4, 512, 8000, device=device)
+        scored = labels[:4, :512].contiguous()
+        qkv = torch.randn(3, 4, 8, 512, 64, device=device).unbind()
+        sdpa = partial(F.scaled_dot_product_attention, is_causal=True)
+        races = [
+            ("shift", "slice and multiply", "32 x 2048", usual_shift, (tokens,)),
+            ("labels", "clone and assign", "32 x 2048", usual_labels, (tokens, valid)),
+            ("position_ids", "cumsum and fill", "32 x 2048", usual_positions, (valid,)),
+            (
+                "shift_right",
+                "transformers",
+                "32 x 2048",
+                lambda y, s, p: shift_tokens_right(y, p, s),
+                (labels, 1, 0),
+            ),
+            (
+                "loss",
+                "transformers",
+                "4 x 512 x 8000",
+                partial(ForCausalLMLoss, vocab_size=8000),
+                (logits, scored),
+            ),
+            ("attention", "SDPA, is_causal", "4 x 8 x 512 x 64", sdpa, qkv),
+            ("windows", "slice and clone", "65536 by 512", usual_windows, (tokens.flatten(), 512)),
+        ]
+        on = f" on {device}" * (device != "cpu")
+        for name, against, size, theirs, inputs in races:
+            yield race(
+                name,
+                against,
+                size + on,
+                partial(getattr(reference, name), *inputs),
+                partial(theirs, *inputs),
+                1 / 1.1,
+            )
+        ours, theirs = (
+            partial(reference.attention, *qkv, valid=short),
+            partial(usual_padded_attention, *qkv, short),
+        )
+        yield race("attention", "SDPA, padded", "4 x 8 x 512 x 64" + on, ours, theirs, 1 / 1.1)
+
+
+GROUPS = {"square": causal_masks, "collate": collation, "masks": general_masks, "rest": the_rest}
