@@ -38,10 +38,6 @@ def one_way(model):
     model.forward = lambda x, **_: forward(x, perm_mask=torch.ones(*x.shape, x.shape[1]).triu(1))
 
 
-def with_lengths(model):
-    model.transformer.pad_index = -1
-
-
 # Each finding's cause, and a change that removes only that. The audit must then pass.
 CAUSES = {
     "big_bird": (
@@ -51,7 +47,6 @@ CAUSES = {
     "cpmant": ("every token is two-way context", without_context),
     "openai-gpt": ("a fill of -1e4", without_the_weak_fill),
     "prophetnet": ("relative positions mix the time and head axes", without_relative_positions),
-    "xlm": ("lengths are counted from the pad id", with_lengths),
     "xlnet": ("two-way by default", one_way),
 }
 
@@ -69,10 +64,10 @@ def audited(model):
 
 def outcome(model_type, **options):
     try:
-        model = tiny(model_type, **options)
-        model(torch.ones(2, 12, dtype=torch.long), use_cache=False)
+        tiny(model_type, **options)(torch.ones(2, 12, dtype=torch.long), use_cache=False)
     except Exception as error:
         return "not built", f"{type(error).__name__}: {' '.join(str(error).split())[:100]}"
+    model = tiny(model_type, **options)  # A fresh one: BigBird turns dense after a short input.
     report = audited(model)
     result = report.results["model.future"]
     if result.status == "failed" and model_type in CAUSES:

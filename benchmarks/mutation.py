@@ -12,6 +12,7 @@ import difflib
 import importlib
 import io
 import os
+import resource
 import signal
 import sys
 from collections import Counter
@@ -41,7 +42,8 @@ AFFECTED = {
     "attention": ["attention"],
     "shifts": ["shift", "collate", "labels", "shift_right", "loss", "windows"],
 }
-OUTCOMES = ("killed by the laws", "missed by the laws", "no change seen on legal input")
+OUTCOMES = ("killed by the laws", "missed by the laws", "no change seen", "hung or crashed")
+LIMITS = {"max_length": 16, "examples": 10}
 
 
 def essence(source):
@@ -75,11 +77,20 @@ def install(module_name, source):
     importlib.reload(maskspec.reference)
 
 
-def judge_by_laws(module_name):
+def changed_functions(source, mutant):
+    before, after = (ast.parse(text).body for text in (source, mutant))
+    pairs = zip(before, after, strict=True)
+    return [getattr(old, "name", "") for old, new in pairs if ast.dump(old) != ast.dump(new)]
+
+
+def judge_by_laws(names):
     import test_conventions as declared
 
-    declared.check = quick = partial(maskspec.check, seconds=0.02, devices=["cpu"])
-    for name in AFFECTED[module_name]:
+    def quick(fn, contract, **options):
+        return maskspec.check(fn, contract, seconds=0.02, devices=["cpu"], **options | LIMITS)
+
+    declared.check = quick
+    for name in names:
         if name == "block_mask":
             for convention in [{}, *declared.SIGHT]:
                 declared.test_block_mask(convention)
@@ -88,53 +99,49 @@ def judge_by_laws(module_name):
                 for target in ("additive", "keep", "block"):
                     declared.test_conversion(source, target)
         else:
-            assert name in CONTRACTS
-            limits = {"max_length": 16, "examples": 30} | (
-                {"min_length": 0} if name == "collate" else {}
-            )
-            quick(getattr(maskspec.reference, name), name, **limits)
+            fn = getattr(maskspec.reference, name)
+            quick(fn, name, min_length=0)
             for convention in declared.DECLARED.get(name, []):
-                quick(
-                    partial(getattr(maskspec.reference, name), **convention),
-                    name,
-                    **limits,
-                    **convention,
-                )
+                quick(partial(fn, **convention), name, **convention)
 
 
-def outcome(module_name, source):
+def other_tests_pass():
+    legal = "not (bad_input or refused or names_the_torch or compiles or onnx or [oracle)"
+    files = [ROOT / "tests/test_oracle.py", ROOT / "tests/test_reference.py"]
+    with contextlib.redirect_stdout(io.StringIO()):
+        return not pytest.main(["-xq", "-k", legal, "-p", "no:cacheprovider", *map(str, files)])
+
+
+def outcome(module_name, source, mutant):
     """In a forked process, so that a mutant can neither linger nor hang the run."""
     if child := os.fork():
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        return OUTCOMES[code if code in (1, 2) else 0]
-    signal.alarm(120)
+        return OUTCOMES[code if code in (1, 2) else 3 * (code < 0)]
+    signal.alarm(40)
+    resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
     code = 0
-    with contextlib.suppress(BaseException), contextlib.redirect_stdout(io.StringIO()):
-        install(module_name, source)
-        judge_by_laws(module_name)
-        legal = "not (bad_input or refused or names_the_torch or compiles or onnx or oracle-)"
-        files = [ROOT / "tests/test_oracle.py", ROOT / "tests/test_reference.py"]
-        code = (
-            1
-            if pytest.main(["-xq", "-k", legal, "-p", "no:cacheprovider", *map(str, files)])
-            else 2
-        )
+    with contextlib.suppress(BaseException):
+        install(module_name, mutant)
+        own = [name for name in changed_functions(source, mutant) if name in CONTRACTS]
+        judge_by_laws(own or AFFECTED[module_name])
+        code = 2 if other_tests_pass() else 1
     os._exit(code)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    importlib.import_module("test_conventions")
+    assert other_tests_pass()
     counts = Counter()
     for module_name in sys.argv[1:] or MODULES:
         source = Path(sys.modules[f"maskspec_reference.{module_name}"].__file__).read_text()
-        assert outcome(module_name, source) == OUTCOMES[2]
+        assert outcome(module_name, source, source) == OUTCOMES[2]
         for mutant in mutants(source):
-            counts[found := outcome(module_name, mutant)] += 1
+            counts[found := outcome(module_name, source, mutant)] += 1
             if found != OUTCOMES[0]:
                 lines = difflib.ndiff(source.splitlines(), mutant.splitlines())
                 changed = [line[2:].strip() for line in lines if line[0] == "+"]
                 print(f"{found}: {module_name}: {' '.join(changed)}", flush=True)
+        print(f"after {module_name}: {dict(counts)}", flush=True)
     killed, missed = (counts[name] for name in OUTCOMES[:2])
     print(dict(counts), f"{killed / (killed + missed):.1%} of those that change behaviour")
     sys.exit(killed < 0.95 * (killed + missed))

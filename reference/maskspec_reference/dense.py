@@ -42,7 +42,7 @@ def band_mask(
     """
     seen = slice(max(q_len - 1 + start, 0), max(q_len - 1 + stop, 0))
     like = torch.empty(0, device=device)
-    if dtype in _NUMPY_DTYPES and q_len and on_host(like):
+    if dtype in _NUMPY_DTYPES and on_host(like) and q_len:
         cells: Any = np.empty(q_len + kv_len, _NUMPY_DTYPES[dtype])
         cells.fill(hidden)
         cells[seen] = shown

@@ -42,7 +42,7 @@ def check_shape(name: str, shape: Sequence[int], wanted: Sequence[int]) -> None:
 
 
 def check_dense(rows: int, q_len: int, kv_len: int) -> None:
-    if float(rows) * q_len * kv_len > MAX_DENSE_CELLS:
+    if rows * q_len * kv_len > MAX_DENSE_CELLS:
         raise SetupError(
             f"size {rows} x {q_len} x {kv_len} is past the limit of 2**32 cells for a dense mask: "
             "use reference.block_mask"

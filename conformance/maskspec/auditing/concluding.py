@@ -57,7 +57,8 @@ def _settle(audit: Audit, tally: Tally, idle: str) -> None:
             f"outputs move by {gap:.1e} of their size, which {dtype} cannot tell from rounding"
         )
     tally.proved = clear and not tally.doubt
-    tally.reason = "by experiment"
+    traced = SCOPES[law_id].provable and proofs and not any(p.abstained for p in proofs.values())
+    tally.reason = "by experiment" + ", as the trace could not rule a leak out" * bool(traced)
     if tally.proved:
         tally.reason = f"proved for {SCOPES[law_id].provable}: {_places(proofs)}"
 
