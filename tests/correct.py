@@ -50,6 +50,7 @@ correct(
 correct("filled", "apply_mask", lambda values, keep: values.masked_fill(~keep, 0))
 correct("summed", "combine_masks", lambda a, b: a + b)
 correct("or", "combine_masks", lambda a, b: a | b, form="block")
+correct("ones and zeros", "combine_masks", lambda a, b: a * b, form="keep", dtypes=["bfloat16"])
 correct("row by row", "collate", collate)
 correct("three streams", "collate", reference.collate, streams=3, min_length=0, arrays="torch")
 

@@ -29,8 +29,9 @@ def drawn_since(before: Drawn) -> Drawn:
 
 
 def reseed(seed: int) -> None:
+    seed %= 2**32
     random.seed(seed)
-    np.random.seed(seed % 2**32)
+    np.random.seed(seed)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():

@@ -54,7 +54,9 @@ class Options:
 
     min_length: int | None = _option(None, "the shortest sequence that the subject takes")
     max_length: int | None = _option(None, "the longest sequence that the subject takes")
-    vocabulary: int | None = _option(None, "ids stay below this; left out, they reach 2**20")
+    vocabulary: int | None = _option(
+        None, "ids stay below this (4 or more); left out, they reach 2**20"
+    )
     heads: int | None = _option(None, "the only number of heads that the subject takes")
     head_size: int | None = _option(None, "the only head size that the subject takes")
     streams: int = _option(2, "how many arrays each row of a batch holds")

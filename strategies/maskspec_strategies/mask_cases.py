@@ -77,7 +77,7 @@ def apply_mask(pick: Pick, setup: Setup) -> Case:
 
 def _written(visible: Bools, options: Options, dtype: str) -> Array:
     if options.form != "additive":
-        return np.asarray(visible == (options.form == "keep"), dtype)
+        return rounded(visible == (options.form == "keep"), dtype)
     return rounded(np.where(visible, 0, fill_value(options.fill, dtype)), dtype)
 
 
@@ -107,7 +107,8 @@ def _sight(
 ) -> tuple[int, int, int, dict[str, Any], frozenset[str]]:
     """Rows, q_len and kv_len, the inputs that limit sight, and which of those are withheld."""
     options, inputs, withheld = setup.options, dict[str, Any](), set()
-    most = max(LONGEST, *_past_built_ins(setup), 0)
+    # The oracle holds every head's scores at once.
+    most = max([LONGEST, *_past_built_ins(setup)]) if (options.heads or 1) <= 4 else 300
     kv_len = q_len = batches.length(pick, options, most=most)
     for name, least in (("window", 1), ("chunk", 1), ("prefix_len", 0)):
         pinned = getattr(options, name)
@@ -124,7 +125,7 @@ def _sight(
     if setup.passes(pick, "segment_ids"):
         inputs["segment_ids"] = batches.segments(pick, valid)
     if options.align != "square" and not square and pick.flag("rectangular"):
-        q_len = batches.length(pick, options, name="queries")
+        q_len = batches.length(pick, options, name="queries", most=most)
         if inputs.keys() & {"segment_ids", "chunk", "prefix_len"}:
             q_len = min(q_len, kv_len)  # A query outside the keys has no document.
     return rows, q_len, kv_len, inputs, frozenset(withheld)

@@ -129,7 +129,9 @@ def shift_right(pick: Pick, setup: Setup) -> Case:
 )
 def loss(pick: Pick, setup: Setup) -> Case:
     options = setup.options
-    steps = batches.length(pick, options)
+    steps = batches.length(
+        pick, options, most=min(max(2**18 // (options.vocabulary or 1), 4), LONGEST)
+    )
     scored = batches.validity(pick, options, batches.row_count(pick), steps)
     classes = options.vocabulary or pick.integer("classes", 2, 7, 2**16)
     generator, dtype = pick.generator(), pick.choice("dtype", setup.dtypes)

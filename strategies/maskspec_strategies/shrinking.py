@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from time import monotonic
 from typing import TypeVar
 
 from hypothesis import Phase, Verbosity, find, settings
@@ -21,13 +20,11 @@ def shrink(
     numbers: Sequence[int],
     failure: Failure,
     fails: Callable[[T], Failure | None],
-    seconds: float,
 ) -> Failure:
     """The failure of the smallest case found, starting from the one that `numbers` build.
 
     Each case is judged once, so a subject with state cannot make the search flaky.
     """
-    deadline = monotonic() + seconds
     known: dict[tuple[int, ...], Failure | None] = {tuple(numbers): failure}
 
     @st.composite
@@ -44,7 +41,7 @@ def shrink(
     def still_fails(candidate: tuple[tuple[int, ...], T]) -> bool:
         drawn, case = candidate
         if drawn not in known:
-            known[drawn] = fails(case) if monotonic() < deadline else None
+            known[drawn] = fails(case)
         return known[drawn] is not None
 
     # Hypothesis shrinks a stored example unless it replays exactly: hence the spare number.

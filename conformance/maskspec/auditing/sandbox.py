@@ -154,7 +154,7 @@ class Sandbox:
         fits = not weights or needed < 0.7 * free_bytes(weights[0].device)
         if not fits and (setting.wide or setting.scale != 1):
             raise MemoryError(f"a copy of its weights needs {needed / 2**30:.1f} GiB")
-        generator = torch.Generator().manual_seed(self.seed)
+        generator = torch.Generator().manual_seed(self.seed % 2**32)
         any_trained = any(p.requires_grad for p in weights)
         pad_rows = {
             id(m.weight): m.padding_idx for m in self.modules if isinstance(m, nn.Embedding)

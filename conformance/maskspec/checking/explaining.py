@@ -1,15 +1,17 @@
 """From each first failure to the smallest, and to the words and pictures that show it."""
 
 from functools import partial
+from time import monotonic
 
 import numpy as np
 
 from maskspec.checking.causes import cause_of
-from maskspec.checking.search import Failure, Search
+from maskspec.checking.search import SMALL, Failure, Search
 from maskspec.reporting.pictures import listed, side_by_side
 from maskspec.reporting.report import Counterexample
 from maskspec.reporting.request import Request
 from maskspec_spec.cases import Case
+from maskspec_spec.law import Law
 from maskspec_strategies.drawing import RECIPES
 from maskspec_strategies.picking import Pick
 
@@ -27,14 +29,25 @@ def explain(search: Search, request: Request, seconds: float) -> None:
     def build(pick: Pick) -> Case:
         return RECIPES[search.subject.contract.name].build(pick, search.setup)
 
+    spent = 0.0
+
+    def fails(law: Law, limit: float, case: Case) -> Failure | None:
+        """Our own time on a small case is not counted, so a busy machine shrinks it as far."""
+        nonlocal spent
+        if spent > limit:
+            return None
+        started, before = monotonic(), search.subject.seconds
+        failure = search.failure(law, case)
+        is_small = max(search.subject.contract.lengths(case)) <= SMALL
+        spent += search.subject.seconds - before if is_small else monotonic() - started
+        return failure
+
     for law in broken:
         drawn, failure = search.failures[law.id]
-        leads = law is broken[0]
-        share = seconds / 2 if leads else seconds / 4 / len(broken)
-        failure = shrink(build, drawn.numbers, failure, partial(search.failure, law), share)
-        cause = (
-            cause_of(search, failure, seconds / 2) if leads and not search.subject.halted else None
-        )
+        limit = min(spent + seconds / 2, seconds * 2 / 3)
+        failure = shrink(build, drawn.numbers, failure, partial(fails, law, limit))
+        explained = law is broken[0] and not search.subject.halted
+        cause = cause_of(search, failure, seconds / 2) if explained else None
         search.tallies[law.id].counterexample = _counterexample(
             search, request.name, failure, cause
         )

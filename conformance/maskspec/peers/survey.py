@@ -24,7 +24,7 @@ _HEADINGS = ("library", "function", "convention", "verdict", "smallest deviation
 _LEGEND = (
     "conforms: every law holds under the convention shown. "
     "differs: a law fails where the library promises nothing. "
-    "BROKEN: a mask that it accepts does not do what its docs say."
+    "BROKEN: it accepts a mask, and does not apply it."
 )
 
 

@@ -27,7 +27,7 @@ def _unless(holds: Callable[[Wiring], object], reason: str) -> Callable[[Wiring]
     Scope(
         _unless(lambda w: {"upto", "before"} & set(w.sees), "no stream is bound by time"),
         uncut_steps=1,
-        provable="all of it",
+        provable="later steps",
         culprit="a later step",
     ),
 )
@@ -46,7 +46,7 @@ def ignores_later_steps(scene: Scene) -> Iterator[Experiment]:
     Scope(
         _unless(lambda w: {"before", "never"} & set(w.sees), 'no stream is "before" or "never"'),
         uncut_steps=0,
-        provable="all of it",
+        provable="targets",
         culprit="the target it is scored against",
     ),
 )

@@ -69,8 +69,9 @@ def combine_masks(a: ArrayLike, b: ArrayLike, *, form: Form = "additive") -> Arr
     """Visible where both are: wherever `a` shows a key, `b` decides."""
     a, b = np.asarray(a), np.asarray(b)
     check_form(form)
-    shapes.check_mask_dtype("a", a.dtype, form)
-    shapes.check_mask_dtype("b", b.dtype, form)
+    for name, mask in {"a": a, "b": b}.items():
+        if form == "additive" or not np.isin(mask, (0, 1)).all():  # 1.0 and 0.0 fit keep and block.
+            shapes.check_mask_dtype(name, mask.dtype, form)
     shapes.check_broadcast(a.shape, b.shape)
     return np.where(visible_in(a, form), b, a)
 
