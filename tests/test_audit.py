@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from maskspec import ConformanceError, SetupError, audit, causal_lm, ids, reals
+from maskspec import ConformanceError, SetupError, audit, causal_lm, ids, reals, reference
 from models import HELD, LEAKY, PROVED, VOCABULARY, Mixer, Transformer, mixer, one_pair
 
 judge = partial(audit, raises=False)
@@ -222,6 +222,31 @@ def test_compiled_and_scripted_models(script, mask, status):
     example = torch.zeros(3, 12, dtype=torch.long)
     wrapped = torch.jit.trace(model, example) if script else torch.compile(model, backend="eager")
     assert judge(wrapped, TOKENS, length=12).status == status
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs FlexAttention's eager path")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("causal", "status"), [(True, "pass"), (False, "fail")])
+def test_flex_attention(causal, status):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def mix(model, h):
+        blocks = reference.block_mask(h.shape[1], h.shape[1], causal=causal)
+        return flex_attention(*[h[:, None]] * 3, block_mask=blocks)[:, 0]
+
+    assert judge(**mixer(mix), length=5, laws=["model.future"]).status == status
+
+
+@pytest.mark.parametrize(("leak", "status"), [(0, "pass"), (1e-6, "fail")])
+def test_grouped_experts_are_judged_in_float64(leak, status):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    model = transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(vocab_size=VOCABULARY, **sizes, **heads)
+    )
+    report = judge(lambda x: (y := model(x).logits) + leak * y.roll(-1, 1), TOKENS, length=6)
+    assert (report.status, "no evidence" in str(report)) == (status, False)
 
 
 def tiny_llama():

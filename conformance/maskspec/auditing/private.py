@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -60,13 +61,13 @@ def is_composite(operation: Any) -> bool:
 
 def uncompiled() -> AbstractContextManager[object]:
     """torch.compile would compile anew for each setting, and cannot follow swapped weights."""
-    if "torch._dynamo" not in sys.modules:
+    if not sys.modules.keys() & {"torch._dynamo", "torch.nn.attention.flex_attention"}:
         return nullcontext()
     if hasattr(torch.compiler, "set_stance"):
         stack = ExitStack()
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         return stack
-    patched: AbstractContextManager[object] = sys.modules["torch._dynamo"].config.patch(
+    patched: AbstractContextManager[object] = import_module("torch._dynamo").config.patch(
         disable=True
     )
     return patched

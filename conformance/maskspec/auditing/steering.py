@@ -48,10 +48,22 @@ class Steering(TorchFunctionMode):
             kept = 1 if in_place or name in _KEEP_THEIR_TENSOR else 0
             args = (*args[:kept], *map(_widened, args[kept:]))
             kwargs = {key: v if key == "out" else _widened(v) for key, v in kwargs.items()}
+            if name.endswith("grouped_mm") and (args[0].ndim, args[1].ndim) == (2, 3):
+                func = _grouped_product
         result = func(*args, **kwargs)
         if self.setting.scale != 1:
             self.peak = max(self.peak, _largest_score(name, [*args, *kwargs.values()], result))
         return result
+
+
+def _grouped_product(
+    rows: Tensor, experts: Tensor, offs: Tensor, bias: None = None, out_dtype: object = None
+) -> Tensor:
+    """torch's kernel for experts has no float64. `offs` is where each expert's rows end."""
+    assert bias is None
+    *groups, unused = rows.tensor_split(offs.tolist())
+    products = [group @ weight for group, weight in zip(groups, experts, strict=True)]
+    return torch.cat([*products, rows.new_zeros(len(unused), experts.shape[-1])])
 
 
 def _widened(value: Any) -> Any:
