@@ -101,6 +101,9 @@ def judge_by_laws(names):
         else:
             fn = getattr(maskspec.reference, name)
             quick(fn, name, min_length=0)
+            for contract, adapter, options in declared.OTHER_INPUTS:
+                if contract == name:
+                    quick(adapter, name, **options)
             for convention in declared.DECLARED.get(name, []):
                 quick(partial(fn, **convention), name, **convention)
 

@@ -490,3 +490,11 @@ kernel(
     2,
     lambda q, k, v: right.attention(q, k, v) if q.dtype != torch.float32 else clamped(q, k, v),
 )
+fault(
+    "NaN pad compared",
+    "shift",
+    "shift.both-ends",
+    2,
+    lambda t, pad_value: right.shift(t, valid=t != pad_value),
+    pad_value=torch.nan,
+)

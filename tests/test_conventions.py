@@ -34,6 +34,19 @@ def test_reference_follows_a_convention(contract, convention):
     assert check(fn, contract, max_length=40, examples=30, **convention).status == "pass"
 
 
+OTHER_INPUTS = [
+    ("shift", lambda tokens: reference.shift(tokens), {}),
+    ("shift", lambda t, pad_value: reference.shift(t, pad_value), {"pad_value": torch.nan}),
+    ("collate", lambda batch: reference.collate(batch), {"arrays": "torch", "streams": 3}),
+    ("collate", lambda batch: reference.collate(batch), {"arrays": "list", "min_length": 0}),
+]
+
+
+@pytest.mark.parametrize(("contract", "fn", "options"), OTHER_INPUTS)
+def test_reference_takes_other_inputs(contract, fn, options):
+    assert check(fn, contract, max_length=40, examples=30, **options).status == "pass"
+
+
 def converted(source, target):
     def mask(q_len, kv_len, valid):
         made = reference.attention_mask(q_len, kv_len, valid=valid, form=source)

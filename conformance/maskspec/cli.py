@@ -50,6 +50,11 @@ def _declaration(name: str) -> Decorator:
     kind, details = str(OPTIONS[name].type), dict[str, Any]()
     if name == "fill":
         details = {"type": _fill, "metavar": "FILL"}
+    elif name == "pad_value":
+        details = {
+            "type": lambda text: float(text) if text == "nan" else int(text),
+            "metavar": "ID",
+        }
     elif "bool" in kind:  # `--shifted` alone means `--shifted true`.
         details = {"type": bool, "is_flag": False, "flag_value": True}
     elif "int" in kind:

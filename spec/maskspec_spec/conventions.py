@@ -64,7 +64,7 @@ class Options:
     window: int | None = _option(None, "a window that is built into the subject")
     chunk: int | None = _option(None, "a chunk size that is built into the subject")
     prefix_len: int | None = _option(None, "a two-way prefix that is built into the subject")
-    pad_value: int | None = _option(None, "a pad id that is built into the subject")
+    pad_value: float | None = _option(None, "the subject's only pad id; for shift, it may be NaN")
 
     def __post_init__(self) -> None:
         check_form(self.form, self.fill)
@@ -81,10 +81,11 @@ class Options:
         check_choice("pad_side", self.pad_side, PAD_SIDES)
         for name in ("window_counts_self", "shifted", "gradients"):
             check_choice(name, getattr(self, name), (True, False))
-        for name in ("ignore_index", "pad_value"):
-            value = getattr(self, name)
-            if not isinstance(value, Integral) and (name, value) != ("pad_value", None):
-                raise SetupError(f"{name} must be a whole number, not {value!r}")
+        if not isinstance(self.ignore_index, Integral):
+            raise SetupError(f"ignore_index must be a whole number, not {self.ignore_index!r}")
+        pad = self.pad_value
+        if not (pad is None or isinstance(pad, Integral) or pad != pad):
+            raise SetupError(f"pad_value must be a whole number or NaN, not {pad!r}")
         check_count("streams", self.streams, 1)
         least = {"min_length": 0, "vocabulary": 4, "heads": 1, "head_size": 1}
         for name, bound in (least | {"max_length": self.min_length or 1}).items():

@@ -1,11 +1,11 @@
-"""The cases of one check: every edge, then random ones."""
+"""The cases of one check: every edge, then random ones. Importing this fills RECIPES."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 
 from maskspec_spec.cases import Case
-from maskspec_strategies import mask_cases, shift_cases  # noqa: F401  (they fill RECIPES)
+from maskspec_strategies import attention_cases, mask_cases, shift_cases  # noqa: F401
 from maskspec_strategies.picking import Edge, seeded
 from maskspec_strategies.recipe import RECIPES, Setup
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from maskspec_spec.cases import Case
+from maskspec_spec.errors import SetupError
 from maskspec_spec.floats import FLOATS, rounded
 from maskspec_spec.oracle.shifts import step_targets
 from maskspec_strategies import batches
@@ -43,8 +44,10 @@ _BATCH_EDGES: list[Edge] = [
 ]
 
 
-def _pad_id(pick: Pick, setup: Setup, *more: int) -> int:
+def _pad_id(pick: Pick, setup: Setup, *more: int, nan: bool = False) -> Any:
     options = setup.options
+    if options.pad_value != options.pad_value and not nan:
+        raise SetupError("pad_value can be NaN only for shift: give an id")
     if options.pad_value is not None:
         return options.pad_value
     return pick.choice("pad", (0, 2, (options.vocabulary or VOCABULARY) - 1, *more))
@@ -62,7 +65,7 @@ def shift(pick: Pick, setup: Setup) -> Case:
     withheld = {name for name in ("pad_value", "valid") if not setup.passes(pick, name)}
     own_pad = setup.default_number("pad_value")
     if "pad_value" not in withheld or "valid" not in withheld or options.pad_value is not None:
-        pad = _pad_id(pick, setup, -1)
+        pad = _pad_id(pick, setup, -1, nan=True)
     else:
         pad = own_pad or 0
         if own_pad is None and setup.takes.keys() & withheld:

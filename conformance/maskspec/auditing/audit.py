@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from maskspec import targets
-from maskspec.auditing.plan import Plan
+from maskspec.auditing.plan import AS_GIVEN, Plan
 from maskspec.randomness import random_state_kept
 from maskspec.reporting.report import Report
 from maskspec.reporting.request import Request
@@ -89,6 +89,7 @@ def audit(
     ):
         for module in modules_in((fn, step, *extra)):
             sandbox.adopt(module)
+        sandbox.enter(AS_GIVEN)  # So that probing too starts each call from the state found.
         subject = Model(fn, named, by_name, takes, _stepper(step, tuple(named)), sandbox)
         subject.on_call = _progress(lambda: f"{subject.calls} calls, now in {sandbox.setting}")
         shape = probing.probe(subject, pinned)

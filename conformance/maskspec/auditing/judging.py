@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskspec.auditing.model import Model, Refusal, Run
+from maskspec.auditing.stand_ins import Nudge
 from maskspec_spec.floats import FLOATS, Array, epsilon
 from maskspec_spec.law import NoEvidence
 from maskspec_spec.models import Batch, Experiment
@@ -160,7 +161,7 @@ class Judge:
         if not any(True for _ in sandbox.tensors()):
             return 0.0 if first.dtype == "float64" else min(30 * epsilon(first.dtype), 0.005)
         in_first = replace(experiment, moved=0, reversed_rows=False)
-        sandbox.enter(setting, nudge=(1, bool(experiment.change)))
+        sandbox.enter(setting, Nudge(tables_too=bool(experiment.change)))
         try:
             noise = gap_between(first, self.model.run(experiment.first), in_first).size
             if not experiment.change:  # Outliers in the edit bring their own rounding.

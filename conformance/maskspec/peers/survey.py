@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic
@@ -72,7 +73,7 @@ def _library_rows(library: str, deadline: float) -> list[Row]:
 
 
 def as_table(rows: Sequence[Row], markdown: bool) -> str:
-    cells = [(r.library, r.function, r.convention, r.verdict, r.detail) for r in rows]
+    cells = map(attrgetter("library", "function", "convention", "verdict", "detail"), rows)
     table = [[printable(cell) for cell in line] for line in (_HEADINGS, *cells)]
     if markdown:
         lines = ["| " + " | ".join(c.replace("|", r"\|") for c in line) + " |" for line in table]

@@ -85,11 +85,8 @@ class Shadows:
             block = gcd(cells.block, offset, *coarse)
             within = sum((n - 1) * stride for n, stride in axes if stride % block)
             self._refine(cells, block if within + size <= block else gcd(cells.block, size))
-        return (
-            self._view(cells, axes, offset, size).amax(-1)
-            if size > cells.block
-            else (self._view(cells, axes, offset, size)[..., 0])
-        )
+        view = self._view(cells, axes, offset, size)
+        return view.amax(-1) if size > cells.block else view[..., 0]
 
     @staticmethod
     def _view(cells: _Cells, axes: list[tuple[int, int]], offset: int, size: int) -> Tensor:
