@@ -3,7 +3,7 @@
 A mutant that survives the laws is given the project's other tests: literal loops, others' test
 cases and the classic values. If those kill it, it changed behaviour and the laws missed it.
 
-python benchmarks/mutation.py [MODULE ...]
+python benchmarks/mutation.py [N] tries a seeded sample of one mutant in N.
 """
 
 import ast
@@ -12,9 +12,11 @@ import difflib
 import importlib
 import io
 import os
+import random
 import resource
 import signal
 import sys
+import warnings
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -134,11 +136,13 @@ def outcome(module_name, source, mutant):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     assert other_tests_pass()
-    counts = Counter()
-    for module_name in sys.argv[1:] or MODULES:
+    counts, one_in = Counter(), int(sys.argv[1]) if sys.argv[1:] else 1
+    warnings.simplefilter("ignore", SyntaxWarning)
+    for module_name in MODULES:
         source = Path(sys.modules[f"maskspec_reference.{module_name}"].__file__).read_text()
         assert outcome(module_name, source, source) == OUTCOMES[2]
-        for mutant in mutants(source):
+        every = list(mutants(source))
+        for mutant in random.Random(0).sample(every, len(every) // one_in):
             counts[found := outcome(module_name, source, mutant)] += 1
             if found != OUTCOMES[0]:
                 lines = difflib.ndiff(source.splitlines(), mutant.splitlines())
