@@ -50,7 +50,7 @@ class Pick:
 
     def generator(self) -> np.random.Generator:
         """The source of a case's values."""
-        return np.random.default_rng(self.integer("salt", 0, 2**16))
+        return np.random.default_rng(self.integer("salt", 0, 255))
 
 
 def seeded(random: Random, edge: Edge, numbers: list[int]) -> Pick:

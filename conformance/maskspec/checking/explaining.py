@@ -42,10 +42,15 @@ def explain(search: Search, request: Request, seconds: float) -> None:
         spent += search.subject.seconds - before if is_small else monotonic() - started
         return failure
 
+    smallest: Case | None = None
     for law in broken:
         drawn, failure = search.failures[law.id]
         limit = min(spent + seconds / 2, seconds * 2 / 3)
-        failure = shrink(build, drawn.numbers, failure, partial(fails, law, limit))
+        # Most further laws echo the first, whose smallest case then serves for them too.
+        fits = smallest and max(search.subject.contract.lengths(smallest)) <= search.size(drawn)
+        echo = search.failure(law, smallest) if smallest and fits else None
+        failure = echo or shrink(build, drawn.numbers, failure, partial(fails, law, limit))
+        smallest = smallest or failure.case
         explained = law is broken[0] and not search.subject.halted
         cause = cause_of(search, failure, seconds / 2) if explained else None
         search.tallies[law.id].counterexample = _counterexample(
