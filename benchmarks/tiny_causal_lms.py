@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 LARGEST = 8_000_000
 SIZES = {
-    "vocab_size vocab_size_per_layer_input": 97,
+    "vocab_size vocab_size_per_layer_input unpadded_vocab_size": 97,
     "hidden_size d_model n_embd dim embed_dim emb_dim embedding_size word_embed_proj_dim": 32,
     "embedding_dim lru_width attention_hidden_size input_embedding_size output_embedding_size": 32,
     "intermediate_size ffn_dim d_ff dff n_inner d_inner decoder_ffn_dim encoder_ffn_dim": 32,
@@ -18,7 +18,7 @@ SIZES = {
     "encoder_attention_heads num_key_value_heads num_kv_heads num_decoder_attention_heads": 4,
     "linear_num_key_heads linear_num_value_heads linear_num_heads num_encoder_attention_heads": 4,
     "head_dim d_head d_kv kv_channels v_head_dim linear_key_head_dim linear_value_head_dim": 8,
-    "global_head_dim linear_head_dim hidden_size_per_layer_input": 8,
+    "swa_head_dim global_head_dim linear_head_dim hidden_size_per_layer_input": 8,
     "kv_lora_rank q_lora_rank mamba_d_state state_size ssm_state_size": 8,
     "qk_rope_head_dim qk_nope_head_dim rotary_dim": 4,
     "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num": 4,

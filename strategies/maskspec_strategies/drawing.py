@@ -9,7 +9,7 @@ from maskspec_strategies import attention_cases, mask_cases, shift_cases  # noqa
 from maskspec_strategies.picking import Edge, seeded
 from maskspec_strategies.recipe import RECIPES, Setup
 
-__all__ = ["RECIPES", "Drawn", "edge_cases", "random_cases"]
+__all__ = ["RECIPES", "Drawn", "cases_of_length", "edge_cases", "random_cases"]
 
 
 @dataclass(frozen=True)
@@ -40,3 +40,8 @@ def edge_cases(contract: str, setup: Setup, seed: int) -> Iterator[Drawn]:
 
 def random_cases(contract: str, setup: Setup, seed: int, count: int) -> Iterator[Drawn]:
     return _drawn(contract, setup, [{}] * count, Random(seed))
+
+
+def cases_of_length(contract: str, setup: Setup, length: int, count: int) -> Iterator[Drawn]:
+    edge = {"length": length, "queries": length}
+    return _drawn(contract, setup, [edge] * count, Random(length))

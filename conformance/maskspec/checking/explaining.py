@@ -1,5 +1,6 @@
 """From each first failure to the smallest, and to the words and pictures that show it."""
 
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 
@@ -12,50 +13,71 @@ from maskspec.reporting.report import Counterexample
 from maskspec.reporting.request import Request
 from maskspec_spec.cases import Case
 from maskspec_spec.law import Law
-from maskspec_strategies.drawing import RECIPES
-from maskspec_strategies.picking import Pick
+from maskspec_strategies.drawing import RECIPES, Drawn, cases_of_length
+
+_TRIES_ONE_SHORTER = 120
+
+
+@dataclass
+class _Shrinker:
+    search: Search
+    spent: float = 0.0
+    limit: float = 0.0
+
+    def size(self, case: Case) -> int:
+        return max(self.search.subject.contract.lengths(case))
+
+    def fails(self, law: Law, case: Case) -> Failure | None:
+        """Our own time on a small case is not counted, so a busy machine shrinks it as far."""
+        if self.spent > self.limit:
+            return None
+        subject = self.search.subject
+        started, before = monotonic(), subject.seconds
+        failure = self.search.failure(law, case)
+        self.spent += (
+            subject.seconds - before if self.size(case) <= SMALL else monotonic() - started
+        )
+        return failure
+
+    def shrunk(self, law: Law, drawn: Drawn, failure: Failure) -> Failure:
+        from maskspec_strategies.shrinking import shrink  # A pass never loads Hypothesis.
+
+        build = RECIPES[self.search.subject.contract.name].build
+        return shrink(
+            lambda pick: build(pick, self.search.setup),
+            drawn.numbers,
+            failure,
+            partial(self.fails, law),
+        )
+
+    def shortest(self, law: Law, failure: Failure) -> Failure:
+        """A shorter case may need other values too, and shrinking changes one thing at a time."""
+        contract, size = self.search.subject.contract.name, self.size(failure.case)
+        if 2 < size <= SMALL and self.search.setup.options.allows_length(size - 1):
+            for drawn in cases_of_length(contract, self.search.setup, size - 1, _TRIES_ONE_SHORTER):
+                if self.size(drawn.case) < size and (shorter := self.fails(law, drawn.case)):
+                    return self.shortest(law, self.shrunk(law, drawn, shorter))
+        return failure
 
 
 def explain(search: Search, request: Request, seconds: float) -> None:
     """Shrink each failure, and find a cause for the one that the report leads with."""
-    broken = sorted(
-        (law for law in search.laws if law.id in search.failures),
-        key=lambda law: request.accepts(law.id),
-    )
-    if not broken:
-        return
-    from maskspec_strategies.shrinking import shrink
-
-    def build(pick: Pick) -> Case:
-        return RECIPES[search.subject.contract.name].build(pick, search.setup)
-
-    spent = 0.0
-
-    def fails(law: Law, limit: float, case: Case) -> Failure | None:
-        """Our own time on a small case is not counted, so a busy machine shrinks it as far."""
-        nonlocal spent
-        if spent > limit:
-            return None
-        started, before = monotonic(), search.subject.seconds
-        failure = search.failure(law, case)
-        is_small = max(search.subject.contract.lengths(case)) <= SMALL
-        spent += search.subject.seconds - before if is_small else monotonic() - started
-        return failure
-
-    smallest: Case | None = None
-    for law in broken:
-        drawn, failure = search.failures[law.id]
-        limit = min(spent + seconds / 2, seconds * 2 / 3)
+    broken = [law for law in search.laws if law.id in search.failures]
+    shrinker, lead = _Shrinker(search), None
+    for law in sorted(broken, key=lambda law: request.accepts(law.id)):
+        drawn, first = search.failures[law.id]
+        shrinker.limit = min(shrinker.spent + seconds / 2, seconds * 2 / 3)
         # Most further laws echo the first, whose smallest case then serves for them too.
-        fits = smallest and max(search.subject.contract.lengths(smallest)) <= search.size(drawn)
-        echo = search.failure(law, smallest) if smallest and fits else None
-        failure = echo or shrink(build, drawn.numbers, failure, partial(fails, law, limit))
-        smallest = smallest or failure.case
-        explained = law is broken[0] and not search.subject.halted
+        echo = None
+        if lead and shrinker.size(lead.case) <= shrinker.size(first.case):
+            echo = search.failure(law, lead.case)
+        failure = shrinker.shortest(law, echo or shrinker.shrunk(law, drawn, first))
+        explained = lead is None and not search.subject.halted
         cause = cause_of(search, failure, seconds / 2) if explained else None
         search.tallies[law.id].counterexample = _counterexample(
             search, request.name, failure, cause
         )
+        lead = lead or failure
 
 
 def _counterexample(
