@@ -43,5 +43,5 @@ def random_cases(contract: str, setup: Setup, seed: int, count: int) -> Iterator
 
 
 def cases_of_length(contract: str, setup: Setup, length: int, count: int) -> Iterator[Drawn]:
-    edge = {"length": length, "queries": length}
-    return _drawn(contract, setup, [edge] * count, Random(length))
+    edges = [{"length": length, "queries": length - number % length} for number in range(count)]
+    return _drawn(contract, setup, edges, Random(length))
