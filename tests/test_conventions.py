@@ -80,6 +80,7 @@ def as_kernels_read_it(
 
     partial_blocks = listed(blocks.kv_num_blocks, blocks.kv_indices)
     full = listed(blocks.full_kv_num_blocks, blocks.full_kv_indices)
+    blocks.mask_mod(0, 0, (q_len - 1) | 1, (kv_len - 1) | 1)  # Kernels read to a block's end.
     assert not (partial_blocks & full).any()
     return full | (partial_blocks & blocks.mask_mod(row, 0, query, key))
 

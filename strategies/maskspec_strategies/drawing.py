@@ -17,6 +17,7 @@ class Drawn:
     case: Case
     numbers: tuple[int, ...]
     """The choices that built it, from which shrinking starts."""
+    edge: Edge
 
 
 def _drawn(contract: str, setup: Setup, edges: Sequence[Edge], random: Random) -> Iterator[Drawn]:
@@ -29,7 +30,7 @@ def _drawn(contract: str, setup: Setup, edges: Sequence[Edge], random: Random) -
         case = RECIPES[contract].build(seeded(random, edge, numbers), setup)
         if tuple(numbers) not in seen:
             seen.add(tuple(numbers))
-            yield Drawn(case, tuple(numbers))
+            yield Drawn(case, tuple(numbers), edge)
 
 
 def edge_cases(contract: str, setup: Setup, seed: int) -> Iterator[Drawn]:
@@ -42,6 +43,8 @@ def random_cases(contract: str, setup: Setup, seed: int, count: int) -> Iterator
     return _drawn(contract, setup, [{}] * count, Random(seed))
 
 
-def cases_of_length(contract: str, setup: Setup, length: int, count: int) -> Iterator[Drawn]:
-    edges = [{"length": length, "queries": length - number % length} for number in range(count)]
+def cases_of_length(contract: str, setup: Setup, length: int, like: Edge) -> Iterator[Drawn]:
+    """Random cases of one length, every other one on the edge `like`."""
+    shapes = [{"length": length, "queries": length - number % length} for number in range(60)]
+    edges = [{**base, **shape} for shape in shapes for base in (like, {})]
     return _drawn(contract, setup, edges, Random(length))

@@ -14,8 +14,7 @@ from maskspec.reporting.request import Request
 from maskspec_spec.cases import Case
 from maskspec_spec.law import Law
 from maskspec_strategies.drawing import RECIPES, Drawn, cases_of_length
-
-_TRIES_ONE_SHORTER = 120
+from maskspec_strategies.picking import Edge
 
 
 @dataclass
@@ -50,13 +49,13 @@ class _Shrinker:
             partial(self.fails, law),
         )
 
-    def shortest(self, law: Law, failure: Failure) -> Failure:
+    def shortest(self, law: Law, failure: Failure, like: Edge) -> Failure:
         """A shorter case may need other values too, and shrinking changes one thing at a time."""
         contract, size = self.search.subject.contract.name, self.size(failure.case)
         if 2 < size <= SMALL and self.search.setup.options.allows_length(size - 1):
-            for drawn in cases_of_length(contract, self.search.setup, size - 1, _TRIES_ONE_SHORTER):
+            for drawn in cases_of_length(contract, self.search.setup, size - 1, like):
                 if self.size(drawn.case) < size and (shorter := self.fails(law, drawn.case)):
-                    return self.shortest(law, self.shrunk(law, drawn, shorter))
+                    return self.shortest(law, self.shrunk(law, drawn, shorter), like)
         return failure
 
 
@@ -71,7 +70,7 @@ def explain(search: Search, request: Request, seconds: float) -> None:
         echo = None
         if lead and shrinker.size(lead.case) <= shrinker.size(first.case):
             echo = search.failure(law, lead.case)
-        failure = shrinker.shortest(law, echo or shrinker.shrunk(law, drawn, first))
+        failure = shrinker.shortest(law, echo or shrinker.shrunk(law, drawn, first), drawn.edge)
         explained = lead is None and not search.subject.halted
         cause = cause_of(search, failure, seconds / 2) if explained else None
         search.tallies[law.id].counterexample = _counterexample(
