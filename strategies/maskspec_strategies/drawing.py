@@ -45,6 +45,7 @@ def random_cases(contract: str, setup: Setup, seed: int, count: int) -> Iterator
 
 def cases_of_length(contract: str, setup: Setup, length: int, like: Edge) -> Iterator[Drawn]:
     """Random cases of one length, every other one on the edge `like`."""
-    shapes = [{"length": length, "queries": length - number % length} for number in range(60)]
+    count = 60 if length > 1 else 12
+    shapes = [{"length": length, "queries": length - number % length} for number in range(count)]
     edges = [{**base, **shape} for shape in shapes for base in (like, {})]
     return _drawn(contract, setup, edges, Random(length))

@@ -52,7 +52,7 @@ class _Shrinker:
     def shortest(self, law: Law, failure: Failure, like: Edge) -> Failure:
         """A shorter case may need other values too, and shrinking changes one thing at a time."""
         contract, size = self.search.subject.contract.name, self.size(failure.case)
-        if 2 < size <= SMALL and self.search.setup.options.allows_length(size - 1):
+        if 1 < size <= SMALL and self.search.setup.options.allows_length(size - 1):
             for drawn in cases_of_length(contract, self.search.setup, size - 1, like):
                 if self.size(drawn.case) < size and (shorter := self.fails(law, drawn.case)):
                     return self.shortest(law, self.shrunk(law, drawn, shorter), like)
