@@ -2,6 +2,7 @@ import json
 import shlex
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -139,6 +140,18 @@ def test_the_javascript_example(cli, tmp_path):
     assert "size=2" in out
 
 
+def ends(pid):
+    """A killed process takes a moment to go. One that was not killed sleeps for a minute."""
+    for _ in range(100):
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        time.sleep(0.05)
+    return False
+
+
 CHILD = """import json, os, subprocess, sys, time
 sleeper = subprocess.Popen(["sleep", "60"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 print(sleeper.pid, file=open("pids", "a"), flush=True)
@@ -172,7 +185,7 @@ def test_a_child_gets_a_clear_result_and_is_ended(cli, tmp_path, behaviour, foun
     code, out, _ = cli("check", "--command", command, *options)
     assert (code, found in out) == (found != "PASS", True)
     for pid in map(int, (tmp_path / "pids").read_text().split()):
-        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        assert ends(pid)
 
 
 def test_one_broken_library_does_not_stop_the_rest(cli, tmp_path, monkeypatch):
