@@ -43,6 +43,10 @@ class Contract:
     def options(self) -> tuple[str, ...]:
         return (*self.conventions, *self.limits, "min_length", "max_length")
 
+    def size(self, case: Case) -> int:
+        """The longest sequence in a case."""
+        return max(self.lengths(case))
+
 
 def _steps(name: str) -> Callable[[Case], tuple[int, ...]]:
     return lambda case: case[name].shape[-1:]

@@ -46,7 +46,7 @@ class Trial:
 
     @property
     def size(self) -> int:
-        return max(self.contract.lengths(self.case))
+        return self.contract.size(self.case)
 
     @cached_property
     def causal(self) -> bool:

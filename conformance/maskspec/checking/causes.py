@@ -45,7 +45,7 @@ _MEANINGS: dict[tuple[str, Any], str] = {
 
 def cause_of(search: Search, failure: Failure, seconds: float) -> str | None:
     deadline = monotonic() + seconds
-    if max(search.subject.contract.lengths(failure.case)) > _small(search.setup.options):
+    if search.subject.contract.size(failure.case) > _small(search.setup.options):
         return None  # Declarations are tried on small cases, which it passes as it is.
     for changes in _candidates(search, failure):
         if monotonic() > deadline:

@@ -24,7 +24,7 @@ class _Shrinker:
     limit: float = 0.0
 
     def size(self, case: Case) -> int:
-        return max(self.search.subject.contract.lengths(case))
+        return self.search.subject.contract.size(case)
 
     def fails(self, law: Law, case: Case) -> Failure | None:
         """Our own time on a small case is not counted, so a busy machine shrinks it as far."""
@@ -103,5 +103,5 @@ def _counterexample(
         {n: listed(values) for n, values in arrays.items()},
         side_by_side(comparison, ("expected", "received")) if comparison else [],
         {label: text for label, text in details.items() if text},
-        max(search.subject.contract.lengths(case)),
+        search.subject.contract.size(case),
     )

@@ -70,7 +70,7 @@ class Search:
         self.tallies = {law.id: Tally(law) for law in self.laws}
 
     def size(self, drawn: Drawn) -> int:
-        return max(self.subject.contract.lengths(drawn.case))
+        return self.subject.contract.size(drawn.case)
 
     def trial(self, case: Case) -> Trial:
         return Trial(self.subject.contract, self.setup.options, self.subject, case)
