@@ -110,6 +110,13 @@ def models(session):
 
 
 @nox.session
+def fuzz(session):
+    """Check the trace's rules against experiments, on torch's own operator samples."""
+    install(session, "expecttest")
+    session.run("python", "benchmarks/fuzz_trace.py", *session.posargs)
+
+
+@nox.session
 def mutation(session):
     """Mutate the reference, and count the mutants that the laws alone kill."""
     install(session, "cosmic-ray")

@@ -57,7 +57,6 @@ def audited(model):
         lambda x: model(x, attention_mask=torch.ones_like(x), use_cache=False),
         maskspec.ids(model.get_input_embeddings().weight.shape[0]),
         laws=["model.future"],
-        seconds=1,
         raises=False,
     )
 

@@ -29,7 +29,7 @@ from cosmic_ray.mutating import mutate_code
 
 import maskspec
 import maskspec_reference
-import maskspec_strategies.shrinking  # noqa: F401
+import maskspec_strategies.backend  # noqa: F401
 from maskspec_spec.contracts import CONTRACTS
 
 ROOT = Path(__file__).parents[1]
@@ -89,7 +89,7 @@ def judge_by_laws(names):
     import test_conventions as declared
 
     def quick(fn, contract, **options):
-        return maskspec.check(fn, contract, seconds=0.02, devices=["cpu"], **options | LIMITS)
+        return maskspec.check(fn, contract, devices=["cpu"], **options | LIMITS)
 
     declared.check = quick
     for name in names:

@@ -18,17 +18,18 @@ from transformers import AutoModelForCausalLM
 
 import maskspec
 from maskspec import reference
+from maskspec.auditing import conditions, proof
+from maskspec.auditing.isolation import Isolation
 from maskspec.auditing.model import Model
-from maskspec.auditing.proof import traced
-from maskspec.auditing.sandbox import Sandbox
-from maskspec.checking.subject import Function
-from maskspec_spec.cases import Case
+from maskspec.checking.subject import call
+from maskspec_spec.cases import Case, Subject
 from maskspec_spec.contracts import CONTRACTS
 from maskspec_spec.conventions import Options
 from maskspec_spec.law import NoEvidence
 from maskspec_spec.laws import laws_of
+from maskspec_spec.models import Interface, ModelCase
 from maskspec_spec.trial import Trial
-from maskspec_strategies import streams
+from maskspec_strategies.model_cases import plain_batch
 from timing import HEADINGS, alternating, row, spelt
 
 ROOT = Path(__file__).parents[1]
@@ -51,7 +52,7 @@ def each_check():
         for name in CONTRACTS
     ]
     subjects += [("an off-by-one mask, shrunk", off_by_one, "causal_mask", 2)]
-    subjects += [("the double loop", double_loop, "causal_mask", 10)]
+    subjects += [("the double loop", double_loop, "causal_mask", 30)]
     for name, fn, contract, goal in subjects:
         reports = [maskspec.check(fn, contract, raises=False) for _ in range(3)]
         seconds = median(report.seconds for report in reports)
@@ -66,7 +67,7 @@ def each_check():
 
 def separate_tests(contract, cases, count):
     """The same laws, each as its own Hypothesis test on arrays drawn element by element."""
-    subject = Function(getattr(reference, contract), CONTRACTS[contract], "torch", False)
+    subject = Subject(partial(call, getattr(reference, contract), CONTRACTS[contract], "torch"))
     for law in laws_of(contract):
 
         @settings(
@@ -201,12 +202,13 @@ def distilgpt2():
 
 def tracing(model, rows):
     """A function that traces one call at length 512, as the audit does."""
-    named, sandbox = {"x": maskspec.ids(50257)}, Sandbox(0)
-    sandbox.adopt(model)
-    subject = Model(lambda x: model(x, use_cache=False), named, False, {}, None, sandbox)
-    return partial(
-        traced, subject, streams.plain(named, rows, 512, np.random.default_rng(0))
-    ), sandbox
+    interface, isolation = Interface({"x": maskspec.ids(50257)}, {}), Isolation()
+    isolation.adopt(model)
+    subject = Model(lambda x: model(x, use_cache=False), False, None, interface, isolation)
+    case = ModelCase(interface, plain_batch(interface, rows, 512, 0), None)
+    under = conditions.EVAL, conditions.NO_GRADIENTS
+    subject.make_ready(under)
+    return partial(proof.suspects, subject, case, under, case.sight(), None), isolation
 
 
 def proofs():
@@ -214,9 +216,9 @@ def proofs():
     yield HEADINGS
     model, x = distilgpt2(), torch.randint(50257, (1, 512))
     forward = torch.no_grad()(lambda x: model(x, use_cache=False).logits)
-    trace, sandbox = tracing(model, 1)
+    trace, isolation = tracing(model, 1)
     ours, one = alternating(trace, partial(forward, x), rounds=5)
-    sandbox.close()
+    isolation.close()
     yield row("trace", "one forward for each cut (511 x one)", "1 row", ours, 511 * one, 100)
     embeds = model.get_input_embeddings()(x)
     certify = partial(

@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,6 +25,14 @@ def pytest_generate_tests(metafunc):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         (pytest.fail if item.config.getoption("require_cuda") else pytest.skip)("no CUDA device")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The clock that limits a run, which moves only when a subject calls `advance`."""
+    now = [time.monotonic()]
+    monkeypatch.setattr("maskspec.request.monotonic", lambda: now[0])
+    return SimpleNamespace(advance=lambda seconds: now.append(now.pop() + seconds))
 
 
 @pytest.fixture

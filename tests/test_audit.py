@@ -92,7 +92,7 @@ def test_outputs_of_each_kind():
     buffer = torch.zeros(3, 12, VOCABULARY)
     assert judge(lambda x: (model(x), None), TOKENS, length=12).status == "pass"
     assert judge(lambda x: SimpleNamespace(logits=model(x)), TOKENS, length=12).status == "pass"
-    assert judge(lambda x: model(x)[:, -3:], TOKENS).status == "pass"
+    assert judge(lambda x: model(x)[:, -3:], TOKENS, align="end").status == "pass"
     assert (
         judge(lambda x: buffer.copy_(model(x).flip(1).detach()), TOKENS, length=12).status == "fail"
     )
@@ -144,17 +144,18 @@ def test_a_mistake_names_its_mend(mend, fn, streams, options):
 
 def test_a_refused_length_is_reported():
     report = audit(Transformer(1, longest=64), TOKENS)
-    assert report.sizes == [12, 64]
+    assert report.sizes == [12, 50, 64]
     assert "length 300 was not run" in str(report)
 
 
 def test_right_padding_can_be_declared():
     arguments = LEAKY["right padding assumed"][1]()
-    assert audit(**arguments, pad_side="right").results["model.padding"].status == "proved"
+    result = audit(**arguments, pad_side="right").results["model.padding"]
+    assert (result.status, "proved for the content of pads" in result.reason) == ("held", True)
 
 
 def test_no_room_for_float64(monkeypatch):
-    monkeypatch.setattr("maskspec.auditing.stand_ins.free_bytes", lambda device: 0)
+    monkeypatch.setattr("maskspec.auditing.isolation.free_bytes", lambda device: 0)
     report = audit(Transformer(1), TOKENS, length=12)
     assert "no evidence from float64" in str(report)
     assert judge(Transformer(1, mask=False), TOKENS, length=12).status == "fail"
@@ -258,7 +259,7 @@ def tiny_llama():
 
 def test_llama_packs_only_without_its_cache():
     llama = tiny_llama()
-    for cache, status in ((False, "proved"), (True, "failed")):
+    for cache, status in ((False, "held"), (True, "failed")):
 
         def fn(x, position_ids, cache=cache):
             return llama(x, position_ids=position_ids, use_cache=cache)

@@ -13,8 +13,7 @@ from models import LEAKY
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_caught_and_shrunk(name, seed):
     fn, contract, law, size, options = FAULTS[name]
-    time_to_shrink = {"seconds": 60} if size > 16 else {}
-    report = check(fn, contract, raises=False, seed=seed, **options, **time_to_shrink)
+    report = check(fn, contract, raises=False, seed=seed, **options)
     assert report.status == "fail"
     assert report.results[law].status == "failed"
     assert report.results[law].counterexample.size == size

@@ -14,7 +14,6 @@ from causal_masks import double_loop, off_by_one, triangle_and_transpose
 from faulty import FAULTS
 from knowledge_tracing import held_out_auc
 from maskspec import ConformanceError, SetupError, check, reference
-from maskspec.checking.search import Pace
 
 judge = partial(check, raises=False, examples=5)
 
@@ -54,7 +53,7 @@ def test_a_failure_reads_well(monkeypatch, request):
 )
 def test_the_cause_names_a_declaration_that_fits(name, cause):
     fn, contract, _, _, options = FAULTS[name]
-    details = judge(fn, contract, seconds=60, **options).failures[0].counterexample.details
+    details = judge(fn, contract, **options).failures[0].counterexample.details
     assert cause in details["cause"] if cause else "cause" not in details
 
 
@@ -72,6 +71,7 @@ def test_no_pass_without_evidence():
     fine = triangle_and_transpose
     assert judge(fine, "causal_mask", laws=[]).status == "inconclusive"
     assert judge(fine, "causal_mask", laws=["call.device"]).status == "inconclusive"
+    assert judge(fine, "causal_mask", laws=["call.device", "mask.corner"]).status == "inconclusive"
     assert judge(lambda n: None, "causal_mask", laws=["mask.corner"]).status == "fail"
     assert (
         judge(lambda n: None, "causal_mask", accept={"call.returns": "?"}).status == "inconclusive"
@@ -164,27 +164,30 @@ def test_it_runs_inside_a_property_test(_):
     assert judge(off_by_one, "causal_mask").status == "fail"
 
 
-def test_a_slow_subject_is_told_what_it_missed():
-    report = check(double_loop, "causal_mask", seconds=0.5, examples=5)
-    assert 2050 not in report.sizes
-    assert "too slow for cases of size" in str(report)
+def test_a_slow_subject_gets_the_same_verdict_or_none(clock):
+    def slow(fn, cost):
+        return lambda n: clock.advance(cost(n)) or fn(n)
+
+    late = FAULTS["float16 positions"].fn
+    for fn, status in ((late, "fail"), (triangle_and_transpose, "pass")):
+        assert judge(slow(fn, lambda n: 1e-6 * n * n), "causal_mask").status == status
+        cut_short = judge(slow(fn, lambda n: 1), "causal_mask", seconds=50)
+        assert (cut_short.status, "raise seconds" in str(cut_short)) == ("inconclusive", True)
 
 
-@pytest.mark.parametrize(
-    ("cost", "affords"), [(lambda n: 0.5, True), (lambda n: 4e-6 * n * n, False)]
-)
-def test_only_cost_that_grows_skips_a_size(cost, affords):
-    pace = Pace(3.0)
-    for size in (1, 2, 3, 64, 128, 258):
-        pace.record(size, cost(size), 1)
-    assert pace.affords(2050) is affords
+def test_the_longest_call_may_take_any_time(clock):
+    def mask(n):
+        clock.advance(1e6 if n == 2050 else 0)
+        return double_loop(n) if n < 40 else triangle_and_transpose(n)
+
+    assert check(mask, "causal_mask").sizes[-1] == 2050
 
 
 def test_jax_arrays():
     jnp = pytest.importorskip("jax.numpy")
     options = {"arrays": "jax", "max_length": 2, "dtypes": ["bfloat16"]}
     assert judge(lambda v, keep: jnp.where(keep, v, 0), "apply_mask", **options).status == "pass"
-    assert judge(lambda v, keep: v + 0, "apply_mask", seconds=0.1, **options).status == "fail"
+    assert judge(lambda v, keep: v + 0, "apply_mask", **options).status == "fail"
 
 
 def test_without_the_shift_a_model_reads_its_answer():

@@ -198,3 +198,22 @@ def test_one_broken_library_does_not_stop_the_rest(cli, tmp_path, monkeypatch):
     assert broken["verdict"] == "not run"
     collator = next(row for row in rows if row["function"] == "DataCollatorForLanguageModeling")
     assert collator["detail"].startswith("labels.next-token")
+
+
+def test_one_seed_gives_one_report_and_leaves_no_folder(python, tmp_path):
+    source = "import torch\ndef mask(q, kv, window): return torch.zeros(q, kv)\nSIZES = 7, 41, 99"
+    (tmp_path / "subject.py").write_text(source)
+    words = "check subject.py:mask --as attention_mask --seed 3 --json cli.json"
+    python("-B", "-m", "maskspec", *words.split())
+    call = "maskspec.check(subject.mask, 'attention_mask', seed=3, raises=False).to_json()"
+    printed = python("-B", "-c", f"import maskspec, subject; print({call})").stdout
+    assert (
+        json.loads(printed)["results"] == json.loads((tmp_path / "cli.json").read_text())["results"]
+    )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cli.json", "subject.py"]
+
+
+def test_our_own_crash_is_no_failure(cli, monkeypatch):
+    monkeypatch.setattr("maskspec.checking.subject.to_numpy", lambda _: {}["ours"])
+    code, _, error = cli("check", "maskspec.reference:causal_mask", "--as", "causal_mask")
+    assert (code, "maskspec itself crashed" in error) == (2, True)

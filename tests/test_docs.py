@@ -3,14 +3,18 @@
 import re
 import shlex
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+import torch
 
-from maskspec import check, reference
+from maskspec import audit, check, reals, reference
+from maskspec.auditing.conditions import EXTRA
 from maskspec.foreign.vectors import vectors
 from maskspec.reporting.specification import markdown
 from maskspec_spec.contracts import CONTRACTS
-from maskspec_spec.laws import LAWS, masks
+from maskspec_spec.laws import LAWS
+from maskspec_strategies.recipe import RECIPES
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -48,15 +52,35 @@ def test_the_vector_shown_is_one_of_them():
     assert blocks("json")[0].values[0].strip() in vectors(CONTRACTS["causal_mask"])
 
 
-def test_the_law_shown_can_be_added():
-    page = PAGES[ROOT / "docs/architecture.md"]
-    exec(re.search("```py\n(.*?)```", page, re.DOTALL)[1], dict(vars(masks)))
-    try:
-        options = {"contract": "causal_mask", "laws": ["mask.last-query"], "raises": False}
-        assert check(reference.causal_mask, **options).status == "pass"
-        assert check(lambda n: reference.attention_mask(n, n, 9), **options).status == "fail"
-    finally:
-        del LAWS["mask.last-query"]
+@pytest.fixture
+def extended():
+    """Run each example of the architecture page as a user's module, and undo it afterwards."""
+    extra = EXTRA[:]
+    with patch.dict(LAWS), patch.dict(CONTRACTS), patch.dict(RECIPES):
+        for source in re.findall("```py\n(.*?)```", PAGES[ROOT / "docs/architecture.md"], re.S):
+            exec(source, {"__name__": "mine"})
+        yield
+    EXTRA[:] = extra
+
+
+def test_the_law_shown_can_be_added(extended):
+    options = {"contract": "causal_mask", "laws": ["mask.last-query"], "raises": False}
+    assert check(reference.causal_mask, **options).status == "pass"
+    assert check(lambda n: reference.attention_mask(n, n, 9), **options).status == "fail"
+
+
+def test_the_contract_shown_can_be_added(extended):
+    assert check(lambda valid: valid.sum(1), "row_lengths").status == "pass"
+    report = check(lambda valid: valid.cumprod(1).sum(1), "row_lengths", raises=False)
+    assert report.failures[0].counterexample.inputs == {"valid": "[[F, T]]"}
+
+
+def test_the_condition_shown_can_be_added(extended):
+    def fn(x):
+        return x.flip(1) if (x @ x.mT).dtype == torch.float16 else x
+
+    report = audit(fn, reals(2), length=6, raises=False)
+    assert "float16 autocast" in report.failures[0].counterexample.details["under"]
 
 
 def test_the_specification_is_current():

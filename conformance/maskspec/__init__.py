@@ -13,7 +13,7 @@ from maskspec.checking.check import check
 from maskspec.reporting.report import ConformanceError, LawResult, Report
 from maskspec.testing import audit_tests, check_tests
 from maskspec_spec.errors import SetupError
-from maskspec_spec.models import ids, reals, times
+from maskspec_spec.streams import ids, reals, times
 
 __all__ = [
     "ConformanceError",

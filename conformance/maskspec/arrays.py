@@ -92,7 +92,7 @@ def _copy(tensor: Any) -> Any:
 
 
 def _kind(value: object) -> str:
-    holding = " that holds None or text" * isinstance(value, list | tuple)
+    holding = " that holds None or text" if isinstance(value, list | tuple) else ""
     return "None" if value is None else f"a {type(value).__name__}{holding}"
 
 

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import closing, redirect_stdout
 from pathlib import Path
@@ -69,7 +70,7 @@ _file_options = _together(
 )
 _run_options = _together(
     click.option("--seed", type=int, default=0),
-    click.option("--seconds", type=float, help="time allowed for long inputs"),
+    click.option("--seconds", type=float, help="a limit on the run; reaching it is inconclusive"),
     click.option("--law", "laws", multiple=True, metavar="LAW", help="judge only this; repeatable"),
     click.option(
         "--accept", multiple=True, metavar="LAW=REASON", callback=_waivers, help="waive a law"
@@ -140,7 +141,7 @@ def check(
             fn = targets.load(target)
             return maskspec.check(fn, contract, raises=False, target=[target], **given)
         words = [f"--command={command}", *(f"--takes={name}" for name in takes)]
-        words += [f"--timeout={timeout}"] * bool(timeout)
+        words += [f"--timeout={timeout}"] if timeout else []
         limits: dict[str, Any] = {"max_length": max(child.LONGEST, stated.min_length or 0)}
         with closing(
             child.Child(str(command), found, stated, takes, timeout or child.TIMEOUT)
@@ -163,6 +164,8 @@ def check(
 @_run_options
 @click.option("--length", type=int, multiple=True, help="run only this length; repeatable")
 @click.option("--pad-side", type=click.Choice(PAD_SIDES))
+@click.option("--mode", "modes", multiple=True, help="eval, train or as_found; repeatable")
+@click.option("--align", help="start or end: where an output shorter than the input lines up")
 @click.option("--trust-remote-code", is_flag=True, help="let an hf: repository run its own code")
 def audit(
     target: str,
@@ -178,7 +181,7 @@ def audit(
     (model, streams), a dict of audit's arguments, or a function of nothing that returns one.
     """
     words = [target, *(f"--stream={text}" for text in streams)]
-    words += ["--trust-remote-code"] * trust_remote_code
+    words += ["--trust-remote-code"] if trust_remote_code else []
 
     def run() -> Report:
         arguments = cli_target.audit_arguments(target, streams, trust_remote_code)
@@ -244,6 +247,9 @@ def main() -> None:
         _complain(f"{error.format_message()} See --help.")
     except SetupError as error:
         _complain(str(error))
+    except Exception:  # Exit code 1 would blame the subject.
+        traceback.print_exc()
+        _complain("maskspec itself crashed, so there is no verdict")
     sys.exit(2)
 
 

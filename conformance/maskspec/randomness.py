@@ -1,50 +1,65 @@
-"""The global random generators, which a subject may draw from."""
+"""The random generators that a subject may draw from: the global ones, and its own."""
 
+import pickle
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 
-class Drawn(NamedTuple):
-    """A hash of each generator's state."""
-
-    python: int
-    numpy: int
-    torch: int
-
-
-def fingerprint() -> Drawn:
-    legacy: Any = np.random.get_state()
-    of_torch = sys.modules["torch"].get_rng_state().numpy().tobytes()
-    return Drawn(hash(random.getstate()), hash((legacy[1].tobytes(), legacy[2])), hash(of_torch))
+def is_generator(value: object) -> bool:
+    torch = sys.modules["torch"]
+    return type(value) in (
+        random.Random,
+        np.random.Generator,
+        np.random.RandomState,
+        torch.Generator,
+    )
 
 
-def drawn_since(before: Drawn) -> Drawn:
-    """Each generator's state, or 0 for one that was not drawn from."""
-    return Drawn(*(now * (now != then) for now, then in zip(fingerprint(), before, strict=True)))
-
-
-def reseed(seed: int) -> None:
-    seed %= 2**32
-    random.seed(seed)
-    np.random.seed(seed)
+def global_generators() -> list[Any]:
+    found: list[Any] = [random, np.random]
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(seed)
+        found += [torch.default_generator, *torch.cuda.default_generators]
+    return found
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+
+
+def reseed(seed: int, own: Sequence[Any] = ()) -> None:
+    for number, generator in enumerate([*global_generators(), *own]):
+        value = (seed * 64 + number) % 2**32
+        if isinstance(generator, np.random.Generator):
+            set_state(generator, type(generator.bit_generator)(value).state)
+        else:
+            (generator.manual_seed if hasattr(generator, "manual_seed") else generator.seed)(value)
+
+
+def fingerprint(own: Sequence[Any]) -> tuple[int, int]:
+    """A hash of the state of torch's generators, and one of all others'."""
+    states = [state_of(generator) for generator in [*global_generators(), *own]]
+    of_torch = [state.numpy().tobytes() for state in states if hasattr(state, "numpy")]
+    others = [state for state in states if not hasattr(state, "numpy")]
+    return hash(tuple(of_torch)), hash(pickle.dumps(others))
 
 
 @contextmanager
-def random_state_kept() -> Iterator[None]:
+def random_state_kept(own: Sequence[Any] = ()) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
-            if torch.cuda.is_initialized():
-                stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        for generator in [*global_generators(), *own]:
+            stack.callback(set_state, generator, state_of(generator))
         yield

@@ -1,16 +1,20 @@
 """Naming a subject: from a TARGET to a function, and from a function back to its name."""
 
 import inspect
+import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial, reduce
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
 from maskspec_spec.errors import SetupError
+
+_PYTHON = os.path.dirname(inspect.__file__)
+_OURS = (os.path.dirname(__file__) + os.sep, os.path.join(_PYTHON, "importlib"), "<frozen")
 
 
 def load(target: str) -> Any:
@@ -22,7 +26,10 @@ def load(target: str) -> Any:
     if is_file and not Path(source).is_file():
         raise SetupError(f"there is no file {source}: give its path from {Path.cwd()}")
     # As `python file.py` and `python -m` do, so that a subject finds its neighbours.
-    sys.path[:0] = [str(Path(source).resolve().parent)] * is_file + [str(Path.cwd())]
+    sys.path[:0] = [
+        str(Path(source).resolve().parent) if is_file else str(Path.cwd()),
+        str(Path.cwd()),
+    ]
     try:
         module = _run_file(Path(source)) if is_file else pkgutil.resolve_name(f"{source}:")
     except (Exception, SystemExit) as error:
@@ -54,15 +61,26 @@ def short_path(path: str) -> str:
 def describe_error(error: BaseException) -> str:
     """One line: what was raised, and where."""
     text = " ".join(str(error).split())
+    text = f"{text[:300]}..." if len(text) > 300 else text
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_ours(f.filename)]
     users = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     where = f" ({short_path(users[-1].filename)}:{users[-1].lineno})" if users else ""
-    return f"raised {type(error).__name__}: {text[:300]}{'...' * (len(text) > 300)}{where}"
+    return f"raised {type(error).__name__}: {text}{where}"
+
+
+def calling_line() -> str:
+    """The innermost running line that is neither torch's, Python's nor ours."""
+    torch_folder = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
+    for frame, line in traceback.walk_stack(None):
+        name = frame.f_code.co_filename
+        in_python = name.startswith(_PYTHON) and "site-packages" not in name
+        if not (name.startswith(torch_folder) or in_python or is_ours(name)):
+            return f"{short_path(name)}:{line}"
+    return "an unknown line"
 
 
 def is_ours(filename: str) -> bool:
-    ours = (str(Path(__file__).parent), str(Path(inspect.__file__).parent / "importlib"), "<frozen")
-    return filename.startswith(ours)
+    return filename.startswith(_OURS)
 
 
 def name_of(fn: object) -> str:
@@ -132,3 +150,12 @@ def optional_inputs(
                 f"{by_name}: give it a default, or wrap the subject in a lambda"
             )
     return takes
+
+
+def unused_parameters(
+    fn: Callable[..., object], positional: int, named: Collection[str]
+) -> list[str]:
+    """The parameters that a subject is never given, so that a report can say so."""
+    signature = signature_of(fn)
+    formals = list(signature.parameters.values())[positional:] if signature else []
+    return [f.name for f in formals if f.default is not f.empty and f.name not in named]

@@ -9,10 +9,10 @@ from maskspec.auditing.audit import audit
 from maskspec.checking.check import check
 from maskspec.reporting.report import Report
 from maskspec.reporting.text import failure_lines, printable
-from maskspec.reporting.verdict import selected_laws
+from maskspec.request import selected_laws
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.errors import SetupError
-from maskspec_spec.models import Stream
+from maskspec_spec.streams import Stream
 
 if TYPE_CHECKING:
     import pytest

@@ -9,9 +9,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--maskspec-examples", type=int, metavar="N", help="random cases for each check"
     )
-    group.addoption(
-        "--maskspec-seconds", type=float, metavar="S", help="time allowed for long inputs"
-    )
+    group.addoption("--maskspec-seconds", type=float, metavar="S", help="a limit on each run")
     group.addoption(
         "--maskspec-devices",
         type=lambda names: names.split(","),

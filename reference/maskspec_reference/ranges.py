@@ -16,11 +16,8 @@ from maskspec_spec.errors import check_axes
 Device = torch.device | str | int | None
 
 
-class Band(NamedTuple):
-    """Query i sees the keys from i + start up to, but not including, i + stop."""
-
-    start: int
-    stop: int
+Band = tuple[int, int]
+"""(start, stop): query i sees the keys from i + start up to, but not including, i + stop."""
 
 
 class Sight(NamedTuple):
@@ -43,8 +40,8 @@ class Sight(NamedTuple):
         reach = self.q_len + self.kv_len
         if self.window is not None:
             reach = min(reach, self.window - int(self.window_counts_self))
-        near = Band(first - reach, first + reach + 1)
-        return near, Band(near.start, first + self.diagonal + 1) if self.causal else near
+        near = first - reach, first + reach + 1
+        return near, (near[0], first + self.diagonal + 1) if self.causal else near
 
     def is_band(self, segment_ids: Tensor | None) -> bool:
         return segment_ids is None and self.chunk is None and not self.prefix_len
@@ -53,9 +50,9 @@ class Sight(NamedTuple):
         self, valid: Tensor | None, segment_ids: Tensor | None, device: Device
     ) -> tuple[Tensor, Tensor]:
         """The first key of each query and the key after its last, as (B or 1, q_len)."""
-        near, band = self.bands()
+        (_, near_stop), (band_start, band_stop) = self.bands()
         query = torch.arange(self.q_len, device=device)[None]
-        start, stop = query + band.start, query + band.stop
+        start, stop = query + band_start, query + band_stop
         if self.is_band(segment_ids) or not self.kv_len:
             return start.clamp(0, self.kv_len), stop.clamp(0, self.kv_len)
 
@@ -78,7 +75,7 @@ class Sight(NamedTuple):
             limits.append(_run_of(earlier, own - (own - base) % self.chunk, self.chunk))
         if self.prefix_len:
             prefix_stop = torch.searchsorted(earlier, base + self.prefix_len)
-            stop = stop.maximum(prefix_stop.minimum(query + near.stop))
+            stop = stop.maximum(prefix_stop.minimum(query + near_stop))
         for first, after in limits:
             start = start.maximum(first)
             stop = stop.minimum(after * (position == own_key))  # Outside the keys, it sees none.

@@ -1,9 +1,9 @@
 """One call of a subject: what goes in, and what comes back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from maskspec_spec.floats import Array
 
@@ -41,41 +41,30 @@ class Case:
         return replace(self, inputs={**self.inputs, **inputs})
 
 
-class Outcome(Protocol):
+@dataclass(frozen=True)
+class Outcome:
     """A finished call, which still holds the subject's own arguments and results."""
 
-    @property
-    def dtypes(self) -> tuple[str, ...]:
-        """The dtype of each result."""
-
-    @property
-    def devices(self) -> tuple[str, ...]:
-        """The device of each result."""
-
-    def results(self) -> tuple[Array, ...]:
-        """Copies of the results as they are now."""
-
-    def changed_arguments(self) -> list[str]:
-        """The names of the arguments that no longer equal the case's."""
-
-    def edited(self) -> AbstractContextManager[None]:
-        """Overwrite the results in place for a while, as a careless caller might."""
-
-    def gradients(self, cotangent: Array) -> dict[str, Array]:
-        """The gradient of each floating input. Raises NoEvidence if the case has them off."""
+    arguments: Mapping[str, Any]
+    dtypes: list[str]
+    devices: list[str]
+    detached: bool
+    """The case has gradients on, and the result has none."""
+    results: Callable[[], tuple[Array, ...]]
+    """Copies of the results as they are now."""
+    changed_arguments: Callable[[], list[str]]
+    edited: Callable[[], AbstractContextManager[object]]
+    """Overwrite the results in place for a while, as a careless caller might."""
+    gradients: Callable[[Array], dict[str, Array]]
+    """From a cotangent to each floating input's gradient. Raises NoEvidence if they are off."""
 
 
-class Subject(Protocol):
-    causal_without_mask: bool | None
+@dataclass
+class Subject:
+    call: Callable[[Case, Outcome | None], Outcome]
+    """Raises Violation if the subject does. Given an earlier call, it refills that one's arrays."""
+    shares_memory: bool = True
+    """False for another process, which can neither change an argument nor keep a result."""
+    has_meta_device: bool = False
+    causal_without_mask: bool | None = None
     """Settled by the first `either` case that can tell, and then binding on all others."""
-
-    def call(self, case: Case, reusing: Outcome | None = None) -> Outcome:
-        """Raises Violation if the subject does. `reusing` refills that call's argument arrays."""
-
-    @property
-    def shares_memory(self) -> bool:
-        """False for another process, which can neither change an argument nor keep a result."""
-
-    @property
-    def has_meta_device(self) -> bool:
-        """Whether the subject may be asked for a result on the meta device."""

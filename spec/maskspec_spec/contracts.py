@@ -1,51 +1,21 @@
-"""The contracts: what each subject takes, what it returns, and what it may declare."""
+"""The built-in contracts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+
+import numpy as np
 
 from maskspec_spec import oracle
 from maskspec_spec.cases import Case
-from maskspec_spec.errors import unknown
+from maskspec_spec.contract import CONTRACTS, Answer, Contract, Shapes, contract_named, register
+from maskspec_spec.oracle.masks import visible_in
+from maskspec_spec.sight import expected_sight, mask_values
+from maskspec_spec.trial import Trial
 
-Shapes = dict[str, tuple[int, ...]]
+__all__ = ["CONTRACTS", "contract_named"]
 
 FORM = ("form", "fill")
 SIGHT = ("causal", "diagonal", "align", "window_counts_self")
 LABELS = ("shifted", "ignore_index")
-
-
-@dataclass(frozen=True)
-class Contract:
-    oracle: Callable[..., object]
-    returns: str
-    required: tuple[str, ...]
-    lengths: Callable[[Case], tuple[int, ...]]
-    """The sequence lengths in a case, to which `min_length` and `max_length` apply."""
-    shapes: Callable[[Case], Shapes] | None
-    """The name and shape of each result. None for any number of 1-D results."""
-    optional: tuple[str, ...] = ()
-    conventions: tuple[str, ...] = ()
-    """The options that the oracle takes."""
-    limits: tuple[str, ...] = ()
-    """The options that shape the cases or the verdict."""
-    many: bool = False
-    """Whether the result is a sequence of arrays."""
-    arrays: str = "torch"
-    differentiable: tuple[str, ...] = ()
-    """The inputs that have gradients. A contract with any is compared within a tolerance."""
-    may_return_views: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.oracle.__name__
-
-    @property
-    def options(self) -> tuple[str, ...]:
-        return (*self.conventions, *self.limits, "min_length", "max_length")
-
-    def size(self, case: Case) -> int:
-        """The longest sequence in a case."""
-        return max(self.lengths(case))
 
 
 def _steps(name: str) -> Callable[[Case], tuple[int, ...]]:
@@ -76,7 +46,29 @@ def _collate_shapes(case: Case) -> Shapes:
     return dict.fromkeys([*names, "mask"], (len(case["batch"]), max(1, *_row_lengths(case)) - 1))
 
 
-_CONTRACTS = (
+def _mask_answers(trial: Trial) -> list[Answer]:
+    # The fill belongs to the dtype that came back, which the subject may choose.
+    shown, hidden = mask_values(trial, trial.outcome.dtypes[0])
+    kind = np.float64 if trial.result.dtype.itemsize > 4 else np.float32
+    values = np.where(visible_in(trial.expected[0], trial.options.form), kind(shown), kind(hidden))
+    return [Answer(values, expected_sight(trial).judged if trial.contract.broadcasts else True)]
+
+
+def _attention_answers(trial: Trial) -> list[Answer]:
+    sight = expected_sight(trial)
+    judged = sight.real_queries & ~(sight.empty_rows & (trial.options.empty_rows == "any"))
+    return [Answer(trial.expected[0], judged, trial.tolerance * np.abs(trial.case["v"]).max())]
+
+
+def _label_answers(trial: Trial) -> list[Answer]:
+    return [Answer(trial.expected[0], (np.arange(trial.size) > 0) | trial.options.shifted)]
+
+
+def _loss_answers(trial: Trial) -> list[Answer]:
+    return [Answer(trial.expected[0], True, trial.tolerance * (float(trial.expected[0]) + 0.1))]
+
+
+register(
     Contract(
         oracle.causal_mask,
         "a (size, size) mask",
@@ -85,6 +77,8 @@ _CONTRACTS = (
         conventions=(*FORM, "diagonal"),
         lengths=lambda case: (case["size"],),
         shapes=lambda case: {"mask": (case["size"], case["size"])},
+        answers=_mask_answers,
+        takes_arrays=False,
     ),
     Contract(
         oracle.apply_mask,
@@ -120,6 +114,7 @@ _CONTRACTS = (
         lengths=_row_lengths,
         shapes=_collate_shapes,
         many=True,
+        grouped=True,
         arrays="numpy",
     ),
     Contract(
@@ -131,6 +126,8 @@ _CONTRACTS = (
         limits=("pad_side", "window", "chunk", "prefix_len"),
         lengths=lambda case: (case["q_len"], case["kv_len"]),
         shapes=_mask_shapes,
+        answers=_mask_answers,
+        broadcasts=True,
     ),
     Contract(
         oracle.attention,
@@ -141,6 +138,7 @@ _CONTRACTS = (
         limits=("empty_rows", "pad_side", "window", "heads", "head_size", "gradients"),
         lengths=lambda case: (case["q"].shape[2], case["k"].shape[2]),
         shapes=_like("q", "output"),
+        answers=_attention_answers,
         differentiable=("q", "k", "v"),
     ),
     Contract(
@@ -151,6 +149,7 @@ _CONTRACTS = (
         limits=("pad_side",),
         lengths=_steps("valid"),
         shapes=_like("valid", "positions"),
+        answers=lambda trial: [Answer(trial.expected[0], trial.case["valid"])],
     ),
     Contract(
         oracle.labels,
@@ -161,6 +160,7 @@ _CONTRACTS = (
         limits=("pad_side", "vocabulary", "pad_value"),
         lengths=_steps("tokens"),
         shapes=_like("tokens", "labels"),
+        answers=_label_answers,
     ),
     Contract(
         oracle.shift_right,
@@ -180,6 +180,7 @@ _CONTRACTS = (
         limits=("vocabulary", "gradients"),
         lengths=_steps("labels"),
         shapes=lambda case: {"loss": ()},
+        answers=_loss_answers,
         differentiable=("logits",),
     ),
     Contract(
@@ -193,10 +194,3 @@ _CONTRACTS = (
         many=True,
     ),
 )
-CONTRACTS = {contract.name: contract for contract in _CONTRACTS}
-
-
-def contract_named(name: str) -> Contract:
-    if not isinstance(name, str) or name not in CONTRACTS:
-        raise unknown("contract", name, CONTRACTS)
-    return CONTRACTS[name]

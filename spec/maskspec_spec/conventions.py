@@ -110,12 +110,6 @@ def declared(allowed: Sequence[str], given: Mapping[str, Any]) -> Options:
     return Options(**given)
 
 
-def default_dtypes(contract: str, options: Options) -> list[str]:
-    if options.form != "additive" and contract != "attention":
-        return ["bool"]
-    return [dtype for dtype in FLOATS if holds_fill(dtype, options.fill)]
-
-
 def check_form(form: Form, fill: Fill = NEGATIVE_INFINITY) -> None:
     check_choice("form", form, FORMS)
     if fill == NEGATIVE_INFINITY:

@@ -12,7 +12,10 @@ FLOATS = ("float32", "float64", "bfloat16", "float16")
 
 
 def epsilon(dtype: str) -> float:
-    return 2.0**-7 if dtype == "bfloat16" else float(np.finfo(dtype).eps)
+    """The relative size of one rounding step. Whole numbers have none."""
+    if dtype in ("bfloat16", "tf32"):
+        return 2.0**-7 if dtype == "bfloat16" else 2.0**-10
+    return float(np.finfo(dtype).eps) if dtype in FLOATS else 0.0
 
 
 def lowest(dtype: str) -> float:
@@ -31,11 +34,3 @@ def rounded(values: ArrayLike, dtype: str) -> Array:
         return held
     fraction, exponent = np.frexp(held)
     return np.array(np.ldexp(np.rint(fraction * 256) / 256, exponent), dtype=np.float32)
-
-
-def tolerance(dtype: str) -> float:
-    """The relative error that a correct softmax may show.
-
-    float64 gets no less than float32, because many kernels take their softmax in float32.
-    """
-    return max(8 * epsilon(dtype), 1e-4)

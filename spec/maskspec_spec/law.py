@@ -1,16 +1,26 @@
 """What a law is, and how one says that it is broken."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from maskspec_spec.cases import Case
+from maskspec_spec.contract import CONTRACTS, Contract
 from maskspec_spec.floats import Array, Bools
+
+if TYPE_CHECKING:
+    from maskspec_spec.dependency import Dependency
+    from maskspec_spec.models import Experiment, ModelCase
+    from maskspec_spec.trial import Trial
+
+Judge = TypeVar("Judge", bound=Callable[..., object])
+FunctionJudge = Callable[["Trial"], None]
+ModelJudge = Callable[["ModelCase"], Iterable["Experiment"]]
 
 
 class Rank(IntEnum):
@@ -24,12 +34,25 @@ class Rank(IntEnum):
 
 
 @dataclass(frozen=True)
-class Law:
+class Law(Generic[Judge]):
     id: str
-    contracts: tuple[str, ...]
-    judge: Callable[[Any], Any]
-    rank: Rank
-    needs: str | None
+    judge: Judge
+    scope: tuple[str | Callable[[Contract], bool], ...]
+    rank: Rank = Rank.CAUSE
+    needs: str | None = None
+    """An optional input without which the law has nothing to judge."""
+    dependency: "Callable[[ModelCase], Dependency] | None" = None
+    """What a model's outputs may read under this law. A trace can prove that they keep to it."""
+    provable_part: str = ""
+    """Which part of the law that is, if the law demands more."""
+    by_cuts: bool = False
+    """Whether it makes one edit for each of a case's cuts."""
+
+    @property
+    def contracts(self) -> list[str]:
+        tests = [test for test in self.scope if callable(test)]
+        named = [name for name in self.scope if isinstance(name, str)]
+        return named + [name for name, c in CONTRACTS.items() if any(test(c) for test in tests)]
 
     @property
     def text(self) -> str:
@@ -44,20 +67,29 @@ class Law:
         return " ".join(self.text.partition("\n")[2].split())
 
 
-LAWS: dict[str, Law] = {}
-Judge = TypeVar("Judge", bound=Callable[[Any], Any])
+LAWS: dict[str, Law[Any]] = {}
 
 
 def law(
-    law_id: str, *contracts: str, rank: Rank = Rank.CAUSE, needs: str | None = None
-) -> Callable[[Judge], Judge]:
-    """State a law of `contracts`. Its docstring is its text: the rule, then the reason.
+    law_id: str,
+    *contracts: str | Callable[[Contract], bool],
+    rank: Rank = Rank.CAUSE,
+    needs: str | None = None,
+) -> Callable[[FunctionJudge], FunctionJudge]:
+    """State a law of `contracts`: names, or tests of a contract. Its docstring is its text."""
 
-    `needs` names an optional input without which the law has nothing to judge.
-    """
+    def register(judge: FunctionJudge) -> FunctionJudge:
+        LAWS[law_id] = Law(law_id, judge, contracts, rank, needs)
+        return judge
 
-    def register(judge: Judge) -> Judge:
-        LAWS[law_id] = Law(law_id, contracts, judge, rank, needs)
+    return register
+
+
+def model_law(law_id: str, **fields: Any) -> Callable[[ModelJudge], ModelJudge]:
+    """State a law of whole models, which yields experiments. `fields` are those of Law."""
+
+    def register(judge: ModelJudge) -> ModelJudge:
+        LAWS[law_id] = Law(law_id, judge, ("model",), **fields)
         return judge
 
     return register
@@ -74,21 +106,13 @@ class Comparison:
 
 
 class Violation(Exception):
-    """The subject broke a law."""
+    """The subject broke a law, or gave no usable result."""
 
     def __init__(self, message: str, comparison: Comparison | None = None) -> None:
         super().__init__(message)
         self.comparison = comparison
         self.case: Case | None = None
         """The call that gave no usable result, which may be one that a law derived."""
-
-
-class Halt(Violation):
-    """The subject broke down so badly that it is not called again."""
-
-
-class Detached(Violation):
-    """A result has no gradient."""
 
 
 class NoEvidence(Exception):

@@ -1,59 +1,47 @@
-"""What the laws of a whole model speak of: streams, batches and experiments."""
+"""What the laws of a whole model speak of: its interface, batches, cases and experiments."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
-from typing import Literal, get_args
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
-from maskspec_spec.errors import check_choice, check_count
+from maskspec_spec.conventions import PadSide
+from maskspec_spec.dependency import Cells, Dependency
 from maskspec_spec.floats import Array, Bools
+from maskspec_spec.oracle.masks import documents
+from maskspec_spec.streams import Stream
 
-See = Literal["upto", "before", "all", "never"]
-
-
-@dataclass(frozen=True, repr=False)
-class Stream:
-    """One input of a model, with a value for each row and step."""
-
-    kind: Literal["ids", "reals", "times"]
-    see: See
-    low: int = 0
-    high: int = 0
-    shape: tuple[int, ...] = ()
-
-    def __post_init__(self) -> None:
-        check_choice("see", self.see, get_args(See))
-
-    def __repr__(self) -> str:
-        arguments = [str(self.high)] if self.kind == "ids" else list(map(str, self.shape))
-        arguments += [f"low={self.low}"] * bool(self.low)
-        arguments += [f'see="{self.see}"'] * (self.see != "upto")
-        return f"{self.kind}({', '.join(arguments)})"
+OutputAlign = Literal["start", "end"]
 
 
-def ids(n: int, *, low: int = 0, see: See = "upto") -> Stream:
-    """Whole numbers from `low` up to, but not including, `n`: (B, T) int64.
+@dataclass(frozen=True)
+class Interface:
+    """How a model is called, and how its output lines up with its input."""
 
-    `see` says what step t may read of the stream: "upto" (steps <= t), "before" (< t), "all" or
-    "never".
-    """
-    check_count("low", low)
-    check_count("n", n, low + 2)
-    return Stream("ids", see, int(low), int(n))
+    streams: Mapping[str, Stream]
+    takes: Mapping[str, object]
+    """The optional inputs that it names, with their defaults."""
+    step_takes: Collection[str] | None = None
+    """The same for its cached form. None if it has none."""
+    pad_side: PadSide = "any"
+    pinned: Sequence[int] | None = None
+    """The only lengths that may be called."""
+    lag: int = 0
+    """How many columns fewer than steps the output has."""
+    most_columns: int | None = None
+    """For an output that stops growing, such as the last few steps."""
+    align: OutputAlign | None = "end"
+    """Which end a shorter output lines up with. None if that is open: both must then be right."""
 
+    def output_steps(self, length: int) -> range:
+        """The step that each output column is about."""
+        width = min(length - self.lag, self.most_columns or length)
+        return range(width) if self.align == "start" else range(length - width, length)
 
-def reals(*shape: int, see: See = "upto") -> Stream:
-    """Finite numbers around 0: (B, T, *shape), in the model's dtype."""
-    for size in shape:
-        check_count("each size in shape", size, 1)
-    return Stream("reals", see, shape=shape)
-
-
-def times(see: See = "upto") -> Stream:
-    """Rising whole-number timestamps: (B, T), in the model's dtype."""
-    return Stream("times", see)
+    def allows(self, length: int) -> bool:
+        return length > self.lag and (self.pinned is None or length in self.pinned)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,35 +61,31 @@ class Batch:
         """Each cell's step, as (B, T)."""
         return np.broadcast_to(np.arange(self.length), self.valid.shape)
 
-    @property
-    def rows(self) -> Array:
-        """Each cell's row, as (B, T)."""
-        return np.broadcast_to(np.arange(len(self.valid))[:, None], self.valid.shape)
+    def with_rows(self, rows: Any) -> "Batch":
+        values = {name: stream[rows] for name, stream in self.values.items()}
+        valid, segment_ids = self.valid[rows], self.segment_ids[rows]
+        return replace(self, values=values, valid=valid, segment_ids=segment_ids)
 
-    def mapped(self, move: Callable[[Array], Array]) -> "Batch":
-        """Pick or reorder rows and steps, in every stream alike."""
-        segment_ids = move(self.segment_ids)
-        segment_ids = np.cumsum(np.diff(segment_ids, prepend=segment_ids[:, :1]) != 0, axis=1)
-        values = {name: move(stream) for name, stream in self.values.items()}
-        return replace(self, values=values, valid=move(self.valid), segment_ids=segment_ids)
-
-    def alone(self, steps: slice) -> "Batch":
+    def with_steps(self, steps: Any) -> "Batch":
         """These steps of every row, as one document without pads."""
-        part = self.mapped(lambda array: array[:, steps])
-        return replace(part, valid=np.ones_like(part.valid), segment_ids=0 * part.segment_ids)
+        values = {name: stream[:, steps] for name, stream in self.values.items()}
+        valid = np.ones_like(self.valid[:, steps])
+        return replace(self, values=values, valid=valid, segment_ids=np.zeros(valid.shape, int))
 
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
-    """Two calls that must agree on the `judged` cells of the first."""
+    """Two calls that must agree on the `judged` outputs of the first, which are (B, width)."""
 
     first: Batch
     second: Batch
     judged: Bools
     change: str = ""
     """How the second call differs. Empty if it differs in stream values alone: an edit."""
+    culprit: str = ""
+    """For an edit, what its cells are to the judged outputs."""
     moved: int = 0
-    """How many steps earlier the judged cells lie in the second call."""
+    """How many columns earlier the judged outputs lie in the second call."""
     reversed_rows: bool = False
     splits: tuple[int, ...] | None = None
     """The second call goes through `step`, in pieces of these lengths."""
@@ -110,74 +94,94 @@ class Experiment:
     optional: bool = False
     """A right model may refuse the second call."""
     must_be_finite: bool = False
+    needs_align: bool = False
+    """A difference is a fault under only one of the two ways that the output could line up."""
 
 
-class Kind(Enum):
-    """A mask can be lost when `valid` is absent, all true, or padded: so each is a scene."""
-
-    PLAIN = "plain"
-    BARE = "plain, with optional inputs left out"
-    PADDED = "padded"
-    PACKED = "packed"
-    PACKED_BARE = "packed, with valid left out"
-
-
-@dataclass(frozen=True)
-class Wiring:
-    """What an audit was given, which decides the laws that apply."""
-
-    sees: Collection[See]
-    takes: Collection[str]
-    has_step: bool
-    pads: bool
-    one_length: bool
-
-
-@dataclass(frozen=True)
-class Scope:
-    """When a model law is run, and what a trace can add to it."""
-
-    unmet: Callable[[Wiring], str] = lambda wiring: ""
-    """Why the law does not apply. Empty if it does."""
-    kinds: Collection[Kind] = tuple(Kind)
-    in_training: bool = True
-    uncut_steps: int | None = None
-    """For a law that sweeps cuts, how many last steps have none."""
-    provable: str = ""
-    """The part of the law that a trace can prove."""
-    culprit: str = ""
-    """What the input is that an output must not depend on."""
-
-
-@dataclass(frozen=True)
-class Scene:
+@dataclass(frozen=True, eq=False)
+class ModelCase:
     """A batch, and what a law needs to build experiments on it."""
 
-    streams: Mapping[str, Stream]
+    interface: Interface
     batch: Batch
-    lag: int
-    """How many of a document's first steps have no output."""
-    redraw: Callable[[Batch, Bools, Collection[str]], Batch]
-    """Other values in these cells of these streams."""
-    lengths: Sequence[int] | None
-    """The only lengths that may be called, if the user named them."""
-    pad_sides: Collection[str]
+    redraw: Callable[[Batch, Cells], Batch]
+    """Gives the batch with other values in these cells."""
+    seed: int = 0
+    training: bool = False
     cuts: Iterable[int | Array] = ()
-    """The steps at which to look for a leak: each one number, or one for each row as (B, 1)."""
+    """The output columns at which to look for a leak: one, or one for each row as (B, 1)."""
+    single_steps: int = 3
+    """How many steps a cache is to take one at a time."""
 
-    def seen(self, *how: See) -> list[str]:
-        return [name for name, stream in self.streams.items() if stream.see in how]
-
-    def allows(self, length: int) -> bool:
-        return length > self.lag and (self.lengths is None or length in self.lengths)
+    @cached_property
+    def output_steps(self) -> Array:
+        return np.array(self.interface.output_steps(self.batch.length), int)
 
     @property
-    def real(self) -> Bools:
-        """The cells whose output means something: no pad, and past their document's lag."""
-        batch = self.batch
-        start = (batch.steps - self.lag).clip(0)
-        same = np.take_along_axis(batch.segment_ids, start, 1) == batch.segment_ids
-        return np.asarray(batch.valid & np.take_along_axis(batch.valid, start, 1) & same)
+    def columns(self) -> Array:
+        return np.arange(len(self.output_steps))
 
-    def edit(self, where: Bools, names: Collection[str], judged: Bools) -> Experiment:
-        return Experiment(self.batch, self.redraw(self.batch, where, names), judged & self.real)
+    @cached_property
+    def real(self) -> Bools:
+        """The outputs that mean something: no pad or document edge lies within their lag."""
+        steps, lag, valid = self.output_steps, self.interface.lag, self.batch.valid
+        other = steps + lag if self.interface.align == "start" else steps - lag
+        same = self.batch.segment_ids[:, steps] == self.batch.segment_ids[:, other]
+        return np.asarray(valid[:, steps] & valid[:, other] & same)
+
+    def in_row(self, row: int) -> Bools:
+        """True for one row, as (B, 1)."""
+        return np.asarray(np.arange(len(self.batch.valid))[:, None] == row)
+
+    def cells(self, where: Any) -> Cells:
+        """The same cells in every stream."""
+        return dict.fromkeys(self.batch.values, np.broadcast_to(where, self.batch.valid.shape))
+
+    def readable(self, first: Any = 0, last: Any = None) -> Dependency:
+        """One range of output columns for every stream. Left out, all may read everything."""
+        width = len(self.columns)
+        return Dependency(width, self.cells(first), self.cells(width if last is None else last))
+
+    def sight(self, *, strict: bool = True, from_start: bool = False) -> Dependency:
+        """What the streams' `see` allows. Unless `strict`, targets may be read."""
+        everything = self.readable()
+        own_column = self.batch.steps - (0 if from_start else self.output_steps[0])
+        first = {
+            "upto": own_column,
+            "before": own_column + 1 if strict else own_column,
+            "all": np.zeros_like(own_column),
+            "never": np.full_like(own_column, everything.width if strict else 0),
+        }
+        streams = self.interface.streams
+        return replace(everything, first={name: first[streams[name].see] for name in streams})
+
+    def within_documents(self) -> Dependency:
+        numbers = documents(self.batch.segment_ids)
+        first, after = (
+            np.array([np.searchsorted(row[self.output_steps], row, side) for row in numbers])
+            for side in ("left", "right")
+        )
+        return self.readable(first, after - 1)
+
+    def edit(self, cells: Cells, judged: Bools, culprit: str, **fields: Any) -> Experiment:
+        second = self.redraw(self.batch, cells)
+        return Experiment(self.batch, second, judged & self.real, culprit=culprit, **fields)
+
+    def compare(
+        self, second: Batch, row: int | None, steps: slice, change: str, to: int = 0, **fields: Any
+    ) -> Experiment:
+        """`second` holds only `steps` of one row, or of all, and holds them from step `to` on.
+
+        An output is judged if it is still there, and has lost no cell that it may read.
+        """
+        interface, batch = self.interface, self.batch
+        lost = batch.valid & ((batch.steps < steps.start) | (batch.steps >= steps.stop))
+        judged = self.real & ~(self.sight() & self.within_documents()).readers(self.cells(lost))
+        judged &= replace(self, batch=replace(batch, valid=batch.valid & ~lost)).real
+        new_steps = interface.output_steps(second.length)
+        moved = int(steps.start - to + new_steps.start - self.output_steps[0])
+        judged &= (moved <= self.columns) & (self.columns < moved + len(new_steps))
+        if row is not None:
+            judged &= self.in_row(row)
+        fields["needs_align"] = interface.align is None and interface.most_columns is not None
+        return Experiment(batch, second, judged, change, moved=moved, **fields)

@@ -43,7 +43,7 @@ def expected_sight(trial: Trial) -> Sight:
         kv_len,
         *(case[name] for name in ("window", "chunk", "prefix_len", "valid", "segment_ids")),
         causal=trial.causal,
-        diagonal=options.diagonal * trial.causal,
+        diagonal=options.diagonal if trial.causal else 0,
         align=options.align,
         window_counts_self=options.window_counts_self,
     )
@@ -97,7 +97,7 @@ def recovered_weights(trial: Trial) -> tuple[Array, Bools]:
 def received_sight(trial: Trial) -> tuple[Bools, Bools]:
     """Who sees whom in the subject, and which of those cells are judged."""
     sight = expected_sight(trial)
-    if trial.contract.name != "attention":
+    if trial.case["q"] is None:
         seen = visible_in(trial.result, trial.options.form)
         return seen[None, None] if seen.ndim == 2 else seen, sight.judged
     weights, probed = recovered_weights(trial)

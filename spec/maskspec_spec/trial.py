@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from maskspec_spec.cases import Case, Outcome, Subject
-from maskspec_spec.contracts import Contract
+from maskspec_spec.contract import Contract
 from maskspec_spec.conventions import Options
-from maskspec_spec.floats import Array, carrier, tolerance
+from maskspec_spec.floats import Array, carrier
 from maskspec_spec.law import Violation, require
+from maskspec_spec.tolerance import softmax_error
 
 LONGEST_REPEATED = 70
 """Laws that call the subject again do so up to this length. Longer cases meet the other laws."""
@@ -29,7 +30,7 @@ class Trial:
 
     @cached_property
     def outcome(self) -> Outcome:
-        return self.subject.call(self.case)
+        return self.subject.call(self.case, None)
 
     @cached_property
     def results(self) -> tuple[Array, ...]:
@@ -72,7 +73,7 @@ class Trial:
     @property
     def tolerance(self) -> float:
         """The relative error that the case's least exact dtype allows a softmax."""
-        return max(map(tolerance, self.case.dtypes.values()))
+        return max(map(softmax_error, self.case.dtypes.values()))
 
     @cached_property
     def expected(self) -> tuple[Array, ...]:
@@ -82,7 +83,7 @@ class Trial:
             inputs["dtype"] = carrier(inputs["dtype"])
         declared = {name: getattr(self.options, name) for name in self.contract.conventions}
         if "causal" in declared:
-            declared |= {"causal": self.causal, "diagonal": declared["diagonal"] * self.causal}
+            declared |= {"causal": True} if self.causal else {"causal": False, "diagonal": 0}
         answer: Any = self.contract.oracle(**inputs, **declared)
         return tuple(answer) if self.contract.many else (np.asarray(answer),)
 
@@ -97,7 +98,7 @@ class Trial:
         if len(results) != len(shapes):
             names = ", ".join(shapes)
             raise Violation(f"returned {len(results)} results, expected {len(shapes)}: {names}")
-        return tuple(map(_shaped, results, shapes, shapes.values()))
+        return tuple(map(self._shaped, results, shapes, shapes.values()))
 
     def on(self, case: Case) -> "Trial":
         """The same subject on a related case, if the subject's limits allow that case."""
@@ -110,17 +111,16 @@ class Trial:
     def but(self, **inputs: Any) -> "Trial":
         return self.on(self.case.but(**inputs))
 
-
-def _shaped(result: Array, name: str, shape: tuple[int, ...]) -> Array:
-    if result.shape == shape:
-        return result
-    if not result.size and result.shape == shape[: result.ndim]:
-        return result.reshape(shape)  # An empty list cannot tell its further axes.
-    if name == "mask" and len(shape) == 4 and shape[1] == 1:
-        rows, cells = shape[0], shape[2:]
-        if result.shape in (cells, (rows, *cells), (1, *cells), (1, 1, *cells)):
-            return np.broadcast_to(result.reshape(-1, 1, *cells), shape)
-    raise Violation(f"{name} has shape {result.shape}, expected {shape}")
+    def _shaped(self, result: Array, name: str, shape: tuple[int, ...]) -> Array:
+        if result.shape == shape:
+            return result
+        if not result.size and result.shape == shape[: result.ndim]:
+            return result.reshape(shape)  # An empty list cannot tell its further axes.
+        if self.contract.broadcasts:
+            rows, cells = shape[0], shape[2:]
+            if result.shape in (cells, (rows, *cells), (1, *cells), (1, 1, *cells)):
+                return np.broadcast_to(result.reshape(-1, 1, *cells), shape)
+        raise Violation(f"{name} has shape {result.shape}, expected {shape}")
 
 
 def once(derive: Callable[[Trial], T]) -> Callable[[Trial], T]:

@@ -1,1 +1,3 @@
-"""Cases: how each is built from a few whole-number choices, and how Hypothesis shrinks them."""
+"""Cases: how each is built from a few named choices, which Hypothesis makes and shrinks."""
+
+from maskspec_strategies import attention_cases, mask_cases, shift_cases  # noqa: F401

@@ -53,9 +53,9 @@ def _sight(
 
 
 _SQUARE: Edge = {"rectangular": False, "rows": 2, "left": 0, "right": 0, "cuts": 0, "cut every": 0}
-_PLAIN: Edge = {**_SQUARE, **giving(), "window": LONGEST, "chunk": LONGEST, "prefix_len": 0}
+_PLAIN: Edge = {**_SQUARE, **giving(), "window": LONGEST}
 _PACKED: Edge = {"cuts": (2, 1), "cut": (1, 3, 2)}
-_EVERY = ("window", "chunk", "prefix_len", "valid", "segment_ids")
+_EVERY: Edge = {"with *": True}
 _CORNERS = [{"rectangular": True, "queries": q, "length": kv} for q, kv in ((1, 2), (2, 4), (3, 2))]
 _SIGHT_EDGES: list[Edge] = [
     *grid(_PLAIN, length=(1, 2, 3)),
@@ -66,13 +66,13 @@ _SIGHT_EDGES: list[Edge] = [
     *({**_PLAIN, **giving("valid"), **corner, "left": (0, 1)} for corner in _CORNERS),
     *grid({**_PLAIN, **giving("segment_ids"), **_PACKED}, length=(2, 5)),
     {**_PLAIN, **giving("segment_ids"), **_PACKED, **_CORNERS[1]},
-    *grid({**giving(*_EVERY), **UNEVEN, **_PACKED, "length": 9}, rectangular=(False, True)),
+    *grid({**_EVERY, **UNEVEN, **_PACKED, "length": 9}, rectangular=(False, True)),
 ]
-_LONG: Edge = {**_PLAIN, "rows": 1, "heads": 1, "head_size": 4, "dtype": "float32"}
+_LONG: Edge = {**_PLAIN, "rows": 1, "dtype": "float32"}
 _DECODING: Edge = {"rectangular": True, "length": LONGEST}
 _LONG_SIGHT_EDGES: list[Edge] = [
     *grid({**_PLAIN, "rows": 1}, length=(*TILE_EDGES, 258)),
-    *grid({**giving(*_EVERY), **UNEVEN, "rectangular": False}, length=(17, 65, 129)),
+    *grid({**_EVERY, **UNEVEN, "rectangular": False}, length=(17, 65, 129)),
     *grid({**_PLAIN, **giving("valid"), "left": (0, 66), "right": (3, 0)}, length=(70, 130)),
     *grid({**_PLAIN, **giving("window"), "rows": 1, "length": 131}, window=(16, 64, 65)),
     *grid({**_PLAIN, "rectangular": True, "length": 130, "rows": 1}, queries=(1, 17, 65)),
@@ -95,8 +95,8 @@ def _around_built_ins(setup: Setup) -> list[Edge]:
 @recipe(
     "attention_mask",
     *_SIGHT_EDGES,
-    *_LONG_SIGHT_EDGES,
-    *grid({**_PLAIN, "length": 3, "with dtype": True, "with device": True}, dtype=FLOATS),
+    *({"ask dtype": True, **edge} for edge in _LONG_SIGHT_EDGES),
+    *grid({**_PLAIN, "length": 3, "ask dtype": True, "ask device": True}, dtype=FLOATS),
     *(
         {**_PLAIN, **giving(name, *beside), **UNEVEN, **_PACKED, **shape, name: size, "length": 9}
         for name in ("chunk", "prefix_len")
@@ -155,13 +155,14 @@ def _scores(
 
 
 _SMALL: Edge = {**_PLAIN, "length": 3, "heads": 2, "head_size": 2, "mask": "causal"}
+_NARROW: Edge = {"with mask": False, "mask": "causal", "heads": 1}
 _MASKED: Edge = {**_SMALL, **giving("mask")}
 
 
 @recipe(
     "attention",
-    *({"scores": "random", **edge} for edge in _SIGHT_EDGES),
-    *({"mask": "causal", "heads": 1, **edge} for edge in _LONG_SIGHT_EDGES),
+    *({"scores": "random", "with mask": False, **edge} for edge in _SIGHT_EDGES),
+    *({**_NARROW, **edge} for edge in _LONG_SIGHT_EDGES),
     *grid(_SMALL, dtype=FLOATS, scores=("random", "rising"), gradients=(False, True)),
     *grid({**_SMALL, "head_size": 1, "scores": "rising"}, dtype=FLOATS),
     *grid(
@@ -176,7 +177,7 @@ _MASKED: Edge = {**_SMALL, **giving("mask")}
     *grid({**_SMALL, "scores": "random"}, layout=LAYOUTS),
     *grid({**_SMALL, "length": 66}, dtype=FLOATS, gradients=(False, True)),
     {**_SMALL, "scores": "offset", "dtype": "float32"},
-    fitted=_around_built_ins,
+    fitted=lambda setup: [{**_NARROW, **edge} for edge in _around_built_ins(setup)],
 )
 def attention(pick: Pick, setup: Setup) -> Case:
     options = setup.options

@@ -11,22 +11,21 @@ from maskspec_strategies import batches
 from maskspec_strategies.picking import EDGE_SIZES, Pick, grid
 from maskspec_strategies.recipe import LAYOUTS, Setup, recipe
 
-HALVES = [
-    {"length": 258, "dtype": "bfloat16", "with dtype": True},
-    {"length": 2050, "dtype": "float16", "with dtype": True},
-]
+HALVES = [{"length": 258, "dtype": "bfloat16"}, {"length": 2050, "dtype": "float16"}]
 
 
 def dtype_input(pick: Pick, setup: Setup) -> dict[str, Any]:
-    return {"dtype": pick.choice("dtype", setup.dtypes)} if setup.passes(pick, "dtype") else {}
+    return (
+        {"dtype": pick.choice("dtype", setup.dtypes)} if setup.passes(pick, "dtype", "ask") else {}
+    )
 
 
 @recipe(
     "causal_mask",
     *grid(length=EDGE_SIZES[:-1]),
-    *grid({"with dtype": False, "with device": False}, length=(0, 1, 2, 3, 258, 2050)),
-    *grid({"with dtype": True, "with device": True}, length=(0, 1, 2, 3, 17), dtype=FLOATS),
-    *HALVES,
+    *grid({"ask dtype": False, "ask device": False}, length=(0, 1, 2, 3, 258, 2050)),
+    *grid({"ask dtype": True, "ask device": True}, length=(0, 1, 2, 3, 17), dtype=FLOATS),
+    *({**half, "ask dtype": True} for half in HALVES),
 )
 def causal_mask(pick: Pick, setup: Setup) -> Case:
     size = batches.length(pick, setup.options, least=0)

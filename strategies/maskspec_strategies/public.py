@@ -1,21 +1,21 @@
 """Hypothesis strategies for your own property tests. They draw the cases that `check` uses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hypothesis import strategies as st
 
 from maskspec_spec.cases import Case, Layout
 from maskspec_spec.contracts import contract_named
-from maskspec_spec.conventions import Options, PadSide, declared, default_dtypes
+from maskspec_spec.conventions import Options, PadSide, declared
 from maskspec_spec.errors import check_count
 from maskspec_spec.floats import FLOATS, Array
 from maskspec_strategies import batches
+from maskspec_strategies.backend import built, mostly_small
 from maskspec_strategies.batches import LONGEST, VOCABULARY, PackedBatch, PaddedBatch
-from maskspec_strategies.drawing import RECIPES
 from maskspec_strategies.hardware import present_devices
-from maskspec_strategies.picking import EDGE_SIZES, Pick, Range
-from maskspec_strategies.recipe import LAYOUTS, Setup
+from maskspec_strategies.picking import EDGE_SIZES, Pick
+from maskspec_strategies.recipe import LAYOUTS, Setup, recipe_for
 
 if TYPE_CHECKING:
     import torch
@@ -23,28 +23,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def _numbers(low: int, usual: int, high: int, edges: Sequence[int]) -> st.SearchStrategy[int]:
-    """Mostly small numbers, and about one time in four an edge."""
-    small = st.integers(low, usual)
-    if not (within := [edge for edge in edges if usual < edge <= high]):
-        return small
-    return st.integers(0, 3).flatmap(lambda n: st.sampled_from(within) if n == 3 else small)
-
-
-@st.composite
-def _built(draw: st.DrawFn, build: Callable[[Pick], T]) -> T:
-    def number(bounds: Range) -> int:
-        edges = (*EDGE_SIZES, bounds.high) if bounds.name == "length" else ()
-        return draw(_numbers(bounds.low, bounds.usual, bounds.high, edges))
-
-    return build(Pick(number))
+def _built(build: Callable[[Pick], T]) -> st.SearchStrategy[T]:
+    return built(build).map(lambda drawn: drawn[1])
 
 
 def sizes(*, min_size: int = 0, max_size: int = LONGEST) -> st.SearchStrategy[int]:
     """Small sizes, and `EDGE_SIZES`: either side of tile edges, 258 and 2050."""
     check_count("min_size", min_size)
     check_count("max_size", max_size, min_size)
-    return _numbers(min_size, min(min_size + 12, max_size), max_size, (*EDGE_SIZES, max_size))
+    edges = [*(size for size in EDGE_SIZES if size < max_size), max_size]
+    return mostly_small(min_size, min(min_size + 12, max_size), edges)
 
 
 def padded_batches(
@@ -104,7 +92,7 @@ def dtypes() -> "st.SearchStrategy[torch.dtype]":
 
 def devices(*, meta: bool = False) -> st.SearchStrategy[str]:
     """Every device present. `meta` adds one that shows an ignored `device` on any machine."""
-    return st.sampled_from([*present_devices(), *["meta"] * meta])
+    return st.sampled_from([*present_devices(), *(["meta"] if meta else [])])
 
 
 def layouts() -> st.SearchStrategy[Layout]:
@@ -117,5 +105,5 @@ def cases(contract: str, **options: Any) -> st.SearchStrategy[Case]:
     found = contract_named(contract)
     chosen = declared(found.options, options)
     takes = dict.fromkeys(name for name in found.optional if name != "device")
-    setup = Setup(chosen, takes, default_dtypes(contract, chosen))
-    return _built(lambda pick: RECIPES[contract].build(pick, setup))
+    build, _ = recipe_for(contract, Setup(chosen, takes, found.default_dtypes(chosen)))
+    return _built(build)

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from inspect import Parameter
 from numbers import Integral
 from typing import Any, get_args
 
 from maskspec_spec.cases import Case, Layout
+from maskspec_spec.contract import contract_named
 from maskspec_spec.conventions import Options
 from maskspec_spec.floats import FLOATS
-from maskspec_strategies.picking import Edge, Pick
+from maskspec_strategies.picking import Edge, Pick, check_spelling
 
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 NO_DEFAULT = Parameter.empty
@@ -25,9 +27,11 @@ class Setup:
     layouts: Sequence[Layout] = LAYOUTS
     gradients: bool = True
 
-    def passes(self, pick: Pick, name: str) -> bool:
+    def passes(self, pick: Pick, name: str, verb: str = "with") -> bool:
         """Whether this case passes an optional input. One with a default is sometimes left out."""
-        return name in self.takes and (self.takes[name] is NO_DEFAULT or pick.flag(f"with {name}"))
+        return name in self.takes and (
+            self.takes[name] is NO_DEFAULT or pick.flag(f"{verb} {name}")
+        )
 
     def default_number(self, name: str) -> int | None:
         default = self.takes.get(name)
@@ -41,7 +45,7 @@ class Setup:
     def case(self, pick: Pick, inputs: dict[str, Any], **details: Any) -> Case:
         """Finish a case: choose its device and its memory layout."""
         device = pick.choice("device", self.devices)
-        if self.passes(pick, "device"):
+        if self.passes(pick, "device", "ask"):
             inputs = {**inputs, "device": device}
         has_arrays = any(
             hasattr(value, "shape") or name == "batch" for name, value in inputs.items()
@@ -52,30 +56,41 @@ class Setup:
 
 Build = Callable[[Pick, Setup], Case]
 
-
-@dataclass(frozen=True)
-class Recipe:
-    build: Build
-    edges: Sequence[Edge]
-    """Choices that every run tries, whatever its seed."""
-    fitted_edges: Callable[[Setup], Sequence[Edge]]
-    """More of them, which depend on what is built into the subject."""
-
-
+Recipe = tuple[Build, Callable[[Setup], list[Edge]]]
 RECIPES: dict[str, Recipe] = {}
 
 
 def recipe(
     contract: str, *edges: Edge, fitted: Callable[[Setup], Sequence[Edge]] = lambda _: ()
 ) -> Callable[[Build], Build]:
+    """Register how a contract's cases are built, and the edges that every run tries.
+
+    `fitted` gives more edges, which depend on what is built into the subject.
+    """
+
     def register(build: Build) -> Build:
-        RECIPES[contract] = Recipe(build, edges, fitted)
+        RECIPES[contract] = build, lambda setup: [*edges, *fitted(setup)]
         return build
 
     return register
 
 
+@cache
+def _check_edges(contract: str, recipe: Recipe) -> None:
+    takes_all = Setup(Options(max_length=9), dict.fromkeys(contract_named(contract).optional))
+    check_spelling(lambda pick: recipe[0](pick, takes_all), recipe[1](takes_all))
+
+
+def recipe_for(contract: str, setup: Setup) -> tuple[Callable[[Pick], Case], list[Edge]]:
+    """How to build one subject's cases, and their edges on each device."""
+    build, edges_for = RECIPES[contract]
+    _check_edges(contract, RECIPES[contract])
+    on_devices: list[Edge] = [
+        {**e, "device": device} for e in edges_for(setup) for device in setup.devices
+    ]
+    return lambda pick: build(pick, setup), on_devices
+
+
 def giving(*names: str) -> Edge:
     """The edge that passes these optional inputs, and leaves out all others that it can."""
-    every = ("window", "chunk", "prefix_len", "valid", "segment_ids", "mask", "pad_value")
-    return {f"with {name}": name in names for name in every}
+    return {"with *": False, **{f"with {name}": True for name in names}}

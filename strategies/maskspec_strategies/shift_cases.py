@@ -38,10 +38,15 @@ _BATCH_EDGES: list[Edge] = [
             {**PADDINGS[4], **giving(*given), "length": 5, "cuts": 0}, ids=ID_KINDS, pad=(0, 2)
         )
     ),
-    *grid({**UNEVEN, "length": 7, "pad": -1}, layout=LAYOUTS, ids=("from zero", "wide")),
+    *grid({**UNEVEN, "length": 7}, layout=LAYOUTS, ids=("from zero", "wide")),
     *grid({**UNEVEN, "cuts": (0, 2), "ids": "wide"}, length=EDGE_SIZES[5:]),
     *grid({**UNEVEN, **giving("valid", "segment_ids"), "length": 800}, **{"cut every": (1, 3)}),
 ]
+
+
+def _without(*names: str) -> list[Edge]:
+    """The edges of a batch, for a contract that lacks these choices."""
+    return [{name: edge[name] for name in edge if name not in names} for edge in _BATCH_EDGES]
 
 
 def _pad_id(pick: Pick, setup: Setup, *more: int, nan: bool = False) -> Any:
@@ -59,7 +64,7 @@ def _packed(pick: Pick, setup: Setup, inputs: dict[str, Any]) -> dict[str, Any]:
     return inputs
 
 
-@recipe("shift", *_BATCH_EDGES)
+@recipe("shift", *_BATCH_EDGES, *grid({**UNEVEN, "length": 7, "pad": -1}, layout=LAYOUTS))
 def shift(pick: Pick, setup: Setup) -> Case:
     options = setup.options
     withheld = {name for name in ("pad_value", "valid") if not setup.passes(pick, name)}
@@ -87,7 +92,7 @@ def collate(pick: Pick, setup: Setup) -> Case:
     return setup.case(pick, {"batch": batches.ragged(pick, setup.options)})
 
 
-@recipe("labels", *_BATCH_EDGES)
+@recipe("labels", *_without("with valid"))
 def labels(pick: Pick, setup: Setup) -> Case:
     batch = batches.padded(pick, setup.options, _pad_id(pick, setup), collisions=True)
     inputs: dict[str, Any] = {"tokens": batch.tokens, "valid": batch.valid}
@@ -98,14 +103,18 @@ def labels(pick: Pick, setup: Setup) -> Case:
     return setup.case(pick, _packed(pick, setup, inputs))
 
 
-@recipe("position_ids", *_BATCH_EDGES)
+@recipe("position_ids", *_without("with valid", "with pad_value", "ids", "pad"))
 def position_ids(pick: Pick, setup: Setup) -> Case:
     steps = batches.length(pick, setup.options)
     valid = batches.validity(pick, setup.options, batches.row_count(pick), steps)
     return setup.case(pick, _packed(pick, setup, {"valid": valid}))
 
 
-@recipe("shift_right", *_BATCH_EDGES, *grid({**UNEVEN, "length": 6}, start=(0, 1, 2), pad=(0, 2)))
+@recipe(
+    "shift_right",
+    *_without("with valid", "with pad_value", "with segment_ids", "cuts", "cut", "cut every"),
+    *grid({**UNEVEN, "length": 6}, start=(0, 1, 2), pad=(0, 2)),
+)
 def shift_right(pick: Pick, setup: Setup) -> Case:
     options, pad = setup.options, _pad_id(pick, setup)
     steps = batches.length(pick, options)

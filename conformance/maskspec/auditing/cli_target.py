@@ -7,7 +7,7 @@ from typing import Any
 from maskspec import targets
 from maskspec.auditing import hugging_face
 from maskspec_spec.errors import SetupError
-from maskspec_spec.models import Stream, ids, reals, times
+from maskspec_spec.streams import Stream, ids, reals, times
 
 
 def audit_arguments(target: str, streams: Sequence[str], trust_remote_code: bool) -> dict[str, Any]:

@@ -1,169 +1,188 @@
-"""Calling the user's model on a batch."""
+"""Calling the user's model on a batch, under some conditions."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from maskspec.arrays import Arrays, dtype_name, native, to_numpy
-from maskspec.auditing.sandbox import Sandbox
-from maskspec.auditing.steering import Steering, steered
-from maskspec.randomness import Drawn, drawn_since, fingerprint, reseed
+from maskspec.auditing import private
+from maskspec.auditing.conditions import COMPILED, FLOAT64, Conditions, named
+from maskspec.auditing.isolation import Isolation
+from maskspec.auditing.outputs import arrays_in, as_tensor, untrimmed
+from maskspec.randomness import fingerprint, reseed
 from maskspec.targets import describe_error
 from maskspec_spec.errors import SetupError
-from maskspec_spec.floats import Array
-from maskspec_spec.models import Batch, Stream
+from maskspec_spec.law import Violation
+from maskspec_spec.models import Batch, Interface
 from maskspec_spec.oracle import position_ids
 
 
-class Misuse(SetupError):
-    """A mistake in the call of `audit` that shows only while the model runs."""
-
-
-class Refusal(Exception):
-    """The model gave no usable output for a call."""
+@dataclass(frozen=True)
+class Output:
+    values: Mapping[str, Tensor]
+    """Each judged array by its path, as (B, width, features)."""
+    dtypes: Mapping[str, str]
+    changed_input: str | None
+    torch_draws: int
+    """A hash of the state that torch's generators were left in, or 0 if nothing was drawn."""
+    other_draws: int
 
 
 @dataclass(frozen=True)
-class Run:
-    values: Array
-    """(B, T', features)."""
-    first_step: int
-    dtype: str
-    shape: tuple[int, ...]
-    changed_input: str | None
-    drawn: Drawn
-    peak: float
-
-    def at(self, row: int, step: int) -> Array:
-        return np.asarray(self.values[row, step - self.first_step])
-
-
-@dataclass
 class Model:
     fn: Callable[..., Any]
-    streams: Mapping[str, Stream]
     by_name: bool
-    takes: Mapping[str, object]
     step: Callable[..., Any] | None
-    sandbox: Sandbox
+    interface: Interface
+    isolation: Isolation
+    generators: tuple[Any, ...] = ()
+    """Random generators that `fn` refers to."""
     arrays: Arrays = "torch"
-    calls: int = 0
-    on_call: Callable[[], None] = field(default=lambda: None)
-    output_type: type = object
-    seed: int = 0
-    """Each call starts from the same random state, which this chooses."""
-    always_steered: bool = False
-    """For a model that has dropout even in eval."""
-    is_unsteady: bool = False
-    """Equal calls were seen to differ, even with all that can be restored put back."""
-    _seeded: Drawn = field(default_factory=fingerprint)
+    unjudged: frozenset[str] = frozenset()
+    """The paths of output arrays that have no time axis."""
+    per_key: frozenset[str] = frozenset()
+    """The paths of those with a second time axis, such as attention weights."""
+    warm_up: int = 0
+    """How many first columns are NaN whatever the input, as those of a rolling mean are."""
+    moving_state: str = ""
+    """The name of anything in its modules that each call moves on, such as a counter."""
+    before_call: Callable[[str], None] = field(default=lambda doing: None)
 
-    def inputs(self, batch: Batch) -> dict[str, Any]:
+    def inputs(self, batch: Batch, conditions: Conditions) -> dict[str, Any]:
         """On the model's device, and in its dtype."""
-        tensors = self.sandbox.tensors()
-        like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
-        wide = self.sandbox.setting.wide or self.arrays == "numpy"
-        dtype, device = "float64" if wide else dtype_name(like.dtype), str(like.device)
-        extras: dict[str, Callable[[], Array]] = {
-            "valid": lambda: batch.valid,
-            "segment_ids": lambda: batch.segment_ids,
-            "position_ids": lambda: position_ids(batch.valid, batch.segment_ids),
-        }
-        given = {name: extras[name]() for name in self.takes if name not in batch.omitted}
+        like, takes = self._first_tensor(), self.interface.takes
+        dtype = "float64" if FLOAT64 in conditions or self.arrays == "numpy" else None
+        extras = {"valid": batch.valid, "segment_ids": batch.segment_ids}
+        if "position_ids" in (*takes, *(self.interface.step_takes or ())):
+            extras["position_ids"] = position_ids(batch.valid, batch.segment_ids)
         return {
-            name: native(values, self.arrays, dtype if values.dtype.kind == "f" else None, device)
-            for name, values in {**batch.values, **given}.items()
+            name: native(
+                values,
+                self.arrays,
+                dtype or dtype_name(like.dtype) if values.dtype.kind == "f" else None,
+                str(like.device),
+            )
+            for name, values in {**extras, **batch.values}.items()
         }
 
-    def invoke(self, inputs: dict[str, Any]) -> Any:
-        named = dict(inputs)
-        leading = [] if self.by_name else [named.pop(name) for name in self.streams]
-        return _array_in(self.fn(*leading, **named))
+    def _first_tensor(self) -> Tensor:
+        roots = self.isolation.roots
+        tensors = (
+            t for kind in ("parameters", "buffers") for r in roots for t in getattr(r, kind)()
+        )
+        return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+
+    def invoke(self, batch: Batch, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        given = [name for name in self.interface.takes if name not in batch.omitted]
+        streams = {name: inputs[name] for name in self.interface.streams}
+        leading, by_name = ([], streams) if self.by_name else (streams.values(), {})
+        with _blaming_the_model():
+            output = self.fn(*leading, **by_name, **{name: inputs[name] for name in given})
+        return arrays_in(output)
+
+    def make_ready(self, conditions: Conditions) -> None:
+        """Put the modules in the state that every call under these conditions starts from."""
+        state = [c for c in conditions if c.prepare or c == FLOAT64]
+        if self.isolation.state == state and self.isolation.reset():
+            return
+        try:
+            with self.isolation.making_ready(state, FLOAT64 in conditions):
+                for condition in filter(lambda c: c.prepare, state):
+                    condition.prepare(self.isolation)  # type: ignore[misc]
+        except (MemoryError, torch.cuda.OutOfMemoryError) as error:
+            raise Violation(f"does not fit in memory: {error}") from error
 
     @contextmanager
-    def calling(self, *, fresh: bool = True, seed: int = 0) -> Iterator[Steering]:
-        """The conditions of one call. Whatever the model raises becomes a Refusal."""
-        if fresh:
-            self.sandbox.reset()
-        reseed(self.sandbox.seed * 1000 + self.seed + seed)
-        self._seeded = fingerprint()
-        self.calls += 1
-        self.on_call()
-        try:
-            with steered(self.sandbox.setting, self.always_steered) as steering:
-                yield steering
-        except (Refusal, Misuse):
-            raise
-        except (Exception, SystemExit) as error:
-            raise Refusal(describe_error(error)) from error
-
-    def drawn(self) -> Drawn:
-        """What the last call drew from the random generators."""
-        return drawn_since(self._seeded)
+    def calling(self, conditions: Conditions, seed: int) -> Iterator[list[int]]:
+        """Around one call. Afterwards the list holds `torch_draws` and `other_draws`."""
+        generators, draws = [*self.generators, *self.isolation.generators], list[int]()
+        reseed(seed, generators)
+        before = fingerprint(generators)
+        with ExitStack() as stack:
+            stack.enter_context(private.compilation(COMPILED in conditions))
+            for condition in conditions:
+                stack.enter_context(condition.around_call(self._first_tensor().device.type))
+            yield draws
+        draws += [0 if a == b else a for a, b in zip(fingerprint(generators), before, strict=True)]
 
     def run(
         self,
         batch: Batch,
+        conditions: Conditions,
+        seed: int,
         *,
         splits: tuple[int, ...] | None = None,
         fresh: bool = True,
-        seed: int = 0,
-    ) -> Run:
-        inputs = self.inputs(batch)
+        within: AbstractContextManager[object] | None = None,
+    ) -> Output:
+        """Raises Violation if the model gives no usable output."""
+        self.before_call(f"a call of length {batch.length} ({named(conditions)})")
+        if fresh:
+            self.make_ready(conditions)
+        inputs = self.inputs(batch, conditions)
         given = {name: to_numpy(value) for name, value in inputs.items()}
-        with self.calling(fresh=fresh, seed=seed) as steering:
-            outputs = [self.invoke(inputs)] if splits is None else self._stepped(inputs, splits)
-        self.output_type = type(outputs[0])
-        try:
-            arrays = [to_numpy(output) for output in outputs]
-            values = arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise Refusal(f"gave an output that cannot be read: {error}") from error
-        rows, shape = len(batch.valid), values.shape
-        if values.ndim < 2 or shape[0] != rows or not values.size or shape[1] > batch.length:
-            raise Refusal(f"returned shape {shape} for {rows} rows of {batch.length} steps")
-        changed = (n for n in inputs if not np.array_equal(to_numpy(inputs[n]), given[n]))
-        return Run(
-            values.reshape(*shape[:2], -1),
-            batch.length - shape[1],
-            dtype_name(getattr(outputs[0], "dtype", values.dtype)),
-            shape,
-            next(changed, None),
-            self.drawn(),
-            steering.peak,
+        with self.calling(conditions, seed) as draws, within or nullcontext():
+            arrays = self.invoke(batch, inputs) if splits is None else self.stepped(inputs, splits)
+        judged, width = self.judged(arrays, batch), len(self.interface.output_steps(batch.length))
+        values = {path: as_tensor(array) for path, array in judged.items()}
+        same = {n: np.array_equal(to_numpy(inputs[n]), given[n], equal_nan=True) for n in inputs}
+        return Output(
+            {p: untrimmed(v.reshape(*v.shape[:2], -1), batch, width) for p, v in values.items()},
+            {
+                path: dtype_name(getattr(judged[path], "dtype", v.dtype))
+                for path, v in values.items()
+            },
+            next((name for name in inputs if not same[name]), None),
+            *draws,
         )
 
-    def _stepped(self, inputs: dict[str, Any], splits: tuple[int, ...]) -> list[Any]:
+    def judged(self, arrays: Mapping[str, Any], batch: Batch) -> dict[str, Any]:
+        """The first array, and every other with its rows and steps."""
+        timed = {path: array for path, array in arrays.items() if path not in self.unjudged}
+        shape, rows = tuple(next(iter((timed or arrays).values())).shape), len(batch.valid)
+        if not timed or len(shape) < 2 or shape[0] != rows or 0 in shape:
+            raise Violation(f"returned shape {shape} for {rows} rows of {batch.length} steps")
+        alike = {
+            path: array for path, array in timed.items() if tuple(array.shape[:2]) == shape[:2]
+        }
+        return {path: array for path, array in alike.items() if 0 not in array.shape}
+
+    def stepped(self, inputs: Mapping[str, Any], splits: tuple[int, ...]) -> dict[str, Any]:
         assert self.step is not None
         state, outputs = None, []
         for start, stop in pairwise(accumulate(splits, initial=0)):
-            piece = [_own_copy(inputs[name][:, start:stop]) for name in self.streams]
-            answer = self.step(*piece, state)
+            piece = {name: _own_copy(values[:, start:stop]) for name, values in inputs.items()}
+            by_name = {name: piece[name] for name in self.interface.step_takes or ()}
+            with _blaming_the_model():
+                answer = self.step(*(piece[n] for n in self.interface.streams), state, **by_name)
             if not isinstance(answer, tuple | list) or len(answer) != 2:
-                raise Misuse("step must return a pair: (output, state)")
-            output, state = answer
-            outputs.append(_own_copy(_array_in(output)))
-        return outputs
+                raise SetupError("step must return a pair: (output, state)")
+            outputs.append({path: as_tensor(array) for path, array in arrays_in(answer[0]).items()})
+            state = answer[1]
+        first = next(iter(outputs[0]))
+        joined = {}
+        for path in outputs[0].keys() - self.per_key - self.unjudged | {first}:
+            parts = [output[path] for output in outputs if path in output]
+            if len({(part.shape[:1], part.shape[2:]) for part in parts}) == 1 and parts[0].ndim > 1:
+                joined[path] = torch.cat(parts, 1)
+        if first not in joined:
+            raise Violation("gave pieces from step that do not join along their second axis")
+        return {first: joined[first]} | joined
+
+
+@contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise Violation(describe_error(error)) from error
 
 
 def _own_copy(array: Any) -> Any:
-    return array.clone() if isinstance(array, torch.Tensor) else array.copy()
-
-
-def _array_in(output: Any) -> Any:
-    """An output is an array, a tuple that starts with one, or an object with `.logits`."""
-    if getattr(output, "logits", None) is not None:
-        return output.logits
-    if isinstance(output, tuple | list) and output and hasattr(output[0], "shape"):
-        return output[0]
-    if not hasattr(output, "shape"):
-        raise Refusal(
-            f"returned a {type(output).__name__}, not an array, a tuple that starts with one, "
-            "or an object with .logits"
-        )
-    return output
+    return array.clone() if isinstance(array, Tensor) else array.copy()

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from importlib import import_module
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -16,10 +18,25 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Is given a torch function or operation with its arguments, and returns its result."""
+
+
+class FunctionMode(TorchFunctionMode):
+    """Sends every torch function to `handle`. That turns off torch's fused inference path."""
+
+    def __init__(self, handle: Handler) -> None:
+        super().__init__()
+        self.handle = handle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handle(func, args, kwargs or {})
+
+
 class OperationMode(TorchDispatchMode):
     """Sends every ATen operation to `handle`."""
 
-    def __init__(self, handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+    def __init__(self, handle: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.handle = handle
 
@@ -59,15 +76,30 @@ def is_composite(operation: Any) -> bool:
     )
 
 
-def uncompiled() -> AbstractContextManager[object]:
-    """torch.compile would compile anew for each setting, and cannot follow swapped weights."""
+def inside_compiled() -> bool:
+    """Whether the running code was given to torch.compile, though it may be running eagerly."""
+    wrapper = "compile_wrapper" if torch.__version__ >= "2.8" else "_fn"
+    codes = (frame.f_code for frame, _ in walk_stack(None))
+    return any(c.co_name == wrapper and c.co_filename.endswith("eval_frame.py") for c in codes)
+
+
+def compilation(enabled: bool) -> AbstractContextManager[object]:
+    """Run compiled code eagerly, or compiled however many shapes it has seen."""
     if not sys.modules.keys() & {"torch._dynamo", "torch.nn.attention.flex_attention"}:
         return nullcontext()
-    if hasattr(torch.compiler, "set_stance"):
-        stack = ExitStack()
+    config, stack = import_module("torch._dynamo").config, ExitStack()
+    if enabled:
+        stack.enter_context(config.patch(cache_size_limit=256))
+    elif hasattr(torch.compiler, "set_stance"):
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        return stack
-    patched: AbstractContextManager[object] = import_module("torch._dynamo").config.patch(
-        disable=True
-    )
-    return patched
+    else:
+        stack.enter_context(config.patch(disable=True))
+    return stack
+
+
+def product_precision(device_type: str) -> str:
+    """The format in which float32 matrices are multiplied. torch has two ways to set it."""
+    backend = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
+    stated = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    formats = {"tf32": "tf32", "high": "tf32", "bf16": "bfloat16", "medium": "bfloat16"}
+    return formats.get(stated or torch.get_float32_matmul_precision(), "float32")

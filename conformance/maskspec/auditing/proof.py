@@ -1,16 +1,26 @@
-"""From one traced call to the steps that might break each law. None left means a proof."""
+"""From one traced call to the output columns that might break a dependency."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial, reduce
+from operator import and_
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from maskspec.arrays import to_numpy
-from maskspec.auditing.judging import gap_between
-from maskspec.auditing.model import Model, Refusal, Run
+from maskspec.auditing.comparison import Baseline
+from maskspec.auditing.conditions import COMPILED, EXTRA, NO_GRADIENTS, Conditions, named
+from maskspec.auditing.model import Model, Output
+from maskspec.auditing.outputs import untrimmed
 from maskspec.auditing.trace.shadows import FIRST_INPUT, Abstain
-from maskspec.auditing.trace.tracer import Tracer, Watch
-from maskspec_spec.floats import FLOATS, Array, epsilon
-from maskspec_spec.models import Batch, Experiment, Scene, See
+from maskspec.auditing.trace.tracer import Tracer
+from maskspec.evidence import Evidence
+from maskspec_spec.dependency import Dependency
+from maskspec_spec.law import Violation
+from maskspec_spec.models import ModelCase
+from maskspec_spec.tolerance import same_path_error
 
 ASSUMED = (
     "a proof covers all token values and weights, at the shapes and modes run; it assumes finite "
@@ -18,113 +28,90 @@ ASSUMED = (
 )
 
 
-@dataclass(frozen=True)
-class Proof:
-    length: int
-    abstained: str = ""
-    steps: dict[str, frozenset[int]] = field(default_factory=dict)
-    """By law, the cuts at which a forbidden dependence may cross."""
-
-    def proves(self, law_id: str) -> bool:
-        return law_id in self.steps and not self.steps[law_id]
-
-    def suspects(self, law_id: str) -> frozenset[int] | range:
-        return self.steps.get(law_id, range(self.length))
+def place_of(case: ModelCase, conditions: Conditions) -> Hashable:
+    """What one trace covers: a code path and a layout."""
+    batch, path = case.batch, tuple(c for c in conditions if not c.alters)
+    return path, batch.length, batch.valid.tobytes(), batch.segment_ids.tobytes(), batch.omitted
 
 
-@dataclass(frozen=True)
-class Numbering:
-    """Labels for a batch's cells. Each row has a band, so one interval tells rows and steps."""
-
-    batch: Batch
-
-    @property
-    def band(self) -> int:
-        return 2 * self.batch.length + 2
-
-    @property
-    def base(self) -> Array:
-        return np.asarray(FIRST_INPUT + self.band * self.batch.rows)
-
-    def _starts(self) -> Array:
-        """The first step of each cell's document."""
-        is_start = np.diff(self.batch.segment_ids, prepend=-1) != 0
-        return np.asarray(np.maximum.accumulate(self.batch.steps * is_start, axis=1))
-
-    def of_input(self, see: See) -> tuple[Array, Array]:
-        """Earliest and latest labels. The latest says from which step on a cell may be read:
-        2t from step t, and 2t + 1 from just after it. A pad is earlier than every real cell.
-        """
-        steps = self._starts() if see == "all" else self.batch.steps
-        latest = self.band - 1 if see == "never" else 2 * steps + (see == "before")
-        return self.base + (1 + steps) * self.batch.valid, self.base + latest
-
-    def suspects(self, earliest: Array, latest: Array, real: Array) -> dict[str, frozenset[int]]:
-        """The arrays are (B, T), for the outputs."""
-        steps, starts, length = self.batch.steps, self._starts(), self.batch.length
-        earliest, latest = earliest - self.base, latest - self.base
-        everything = frozenset(range(length))
-
-        def unless(holds: Array) -> frozenset[int]:
-            return frozenset() if holds[real].all() else everything
-
-        if unless((earliest >= 0) & (latest < self.band)):  # Other rows' steps cannot be told.
-            return {}
-        reach = np.maximum.accumulate(np.where(real, latest // 2, -1).max(axis=0))
-        never = (latest == self.band - 1) & real
-        ends = np.array([np.searchsorted(row, row, "right") for row in self.batch.segment_ids])
-        return {
-            "model.rows": frozenset(),
-            "model.future": frozenset(np.flatnonzero(reach[:-1] > np.arange(length - 1)).tolist()),
-            "model.target": frozenset(steps[real & (latest > 2 * steps) | never].tolist()),
-            "model.padding": unless(earliest >= 1),
-            "model.documents": unless((earliest >= 1 + starts) & (latest < 2 * ends)),
-        }
+def proofs(
+    model: Model,
+    case: ModelCase,
+    conditions: Conditions,
+    allowed: Mapping[str, Dependency],
+    baseline: Baseline,
+) -> Iterator[Evidence]:
+    """One trace for all the laws. If that leaves doubt, one for each, to tell whose it is."""
+    where: dict[str, Any] = {"condition": named(conditions), "place": place_of(case, conditions)}
+    plain, reason = None, "the trace could not rule a leak out"
+    if NO_GRADIENTS in conditions and model.arrays == "torch":  # Only then are kernels fused.
+        with suppress(Violation):
+            plain = baseline(case.batch, conditions)
+    trace = partial(suspects, model, case, conditions, plain=plain)
+    try:
+        found = dict.fromkeys(allowed, trace(reduce(and_, allowed.values())))
+        if len(allowed) > 1 and any(found.values()):
+            found = {law_id: trace(dependency) for law_id, dependency in allowed.items()}
+    except Abstain as why:
+        if conditions[-1] in EXTRA:  # A proof does not claim these, unless it could be made.
+            return
+        found, reason = dict.fromkeys(allowed, tuple(case.columns.tolist())), str(why)
+    for law_id, columns in found.items():
+        evidence = partial(Evidence, law_id, size=case.batch.length, columns=columns, **where)
+        yield evidence(outcome="unproved", reason=reason) if columns else evidence(outcome="proved")
 
 
-def traced(model: Model, batch: Batch, watch: Watch | None = None) -> tuple[Array, Array, Array]:
-    """One call's output, and the earliest and latest label of each of its steps."""
+def suspects(
+    model: Model, case: ModelCase, conditions: Conditions, allowed: Dependency, plain: Output | None
+) -> tuple[int, ...]:
+    """The columns that may read what is not `allowed`, or another row. None left is a proof.
+
+    Each input cell is labelled with the first and the last column that may read it, numbered across
+    rows. An output must lie within the labels of all that it depends on. `plain` is the same call
+    without the trace, to show that both take one path. Raises Abstain if there can be no proof.
+    """
     if model.arrays != "torch":
-        raise Abstain(f"only torch can be traced, and it takes {model.arrays} arrays")
-    numbering, inputs = Numbering(batch), model.inputs(batch)
-    tracer = Tracer(int(numbering.base.max()) + numbering.band, watch)
-    for name, stream in model.streams.items():
-        tracer.label(inputs[name], *numbering.of_input(stream.see))
+        raise Abstain(f"a function of {model.arrays} arrays allows only experiments")
+    if COMPILED in conditions:
+        raise Abstain("compiled code cannot be traced")
+    if model.moving_state:
+        raise Abstain(f"each call changes its {model.moving_state}, so a later one may differ")
+    batch, width = case.batch, allowed.width
+    column_zero = FIRST_INPUT + 1 + (width + 2) * np.arange(len(batch.valid))[:, None]
+    model.before_call(f"a trace of length {batch.length}")
+    tracer = Tracer(int(column_zero.max()) + width)
     try:
-        with model.calling():
-            output = tracer.run(lambda: model.invoke(inputs), model.sandbox.modules)
-    except Refusal as refusal:
+        model.make_ready(conditions)
+        inputs = model.inputs(batch, conditions)
+        for name, first in allowed.first.items():
+            last = column_zero + allowed.last[name].clip(-1, width)
+            tracer.label(inputs[name], last, column_zero + first.clip(0, width))
+        with model.calling(conditions, case.seed) as draws:
+            arrays = tracer.run(lambda: model.invoke(batch, inputs), model.isolation.modules)
+        arrays = model.judged(arrays, batch)
+    except Violation as refusal:
         raise Abstain(f"under the trace it {refusal}") from refusal
-    earliest, latest = tracer.interval(output)
-    # A few features of each step are enough to tell that the same path was taken.
-    return to_numpy(output.detach().reshape(*output.shape[:2], -1)[..., :256]), earliest, latest
+    if draws[1]:
+        raise Abstain("it draws from a generator of Python or NumPy, and may branch on that")
+    doubtful = np.zeros(case.real.shape, bool)
+    for path, array in arrays.items():
+        labels = torch.from_numpy(np.stack(tracer.interval(array), axis=-1))
+        last, first = np.moveaxis(untrimmed(labels, batch, width).numpy(), -1, 0)
+        doubtful |= (column_zero + case.columns < first) | (last < column_zero + case.columns)
+        _check_values(array, case, plain, path)
+    return tuple(np.flatnonzero((doubtful & case.real).any(axis=0)).tolist())
 
 
-def attempt_proof(model: Model, scene: Scene, plain: Run | None) -> Proof:
-    """`plain` is the same call without the trace, to show that both take one path."""
-    batch = scene.batch
-    try:
-        values, earliest, latest = traced(model, batch)
-    except Abstain as reason:
-        return Proof(batch.length, str(reason))
-    if (drawn := model.drawn()).python or drawn.numpy:
-        return Proof(batch.length, "it draws from Python's or NumPy's generator, and may branch")
-    first_step = batch.length - values.shape[1]
-    real = scene.real & (batch.steps >= first_step)
-    if np.isnan(values[real[:, first_step:]]).any():
-        return Proof(batch.length, "its output holds NaN")
-    if plain is not None and not _same_output(values, plain, scene):
-        return Proof(batch.length, "its traced call takes another path than its plain one")
-    earliest, latest = (np.pad(labels, ((0, 0), (first_step, 0))) for labels in (earliest, latest))
-    return Proof(batch.length, "", Numbering(batch).suspects(earliest, latest, real))
-
-
-def _same_output(values: Array, plain: Run, scene: Scene) -> bool:
-    """torch leaves its fused inference path under a trace, and that path may differ."""
-    head = plain.values[..., :256]
-    if values.shape != head.shape:
-        return False
-    runs = replace(plain, values=head), replace(plain, values=values)
-    gap = gap_between(*runs, Experiment(scene.batch, scene.batch, scene.real))
-    limit = min(2000 * epsilon(plain.dtype), 0.1) if plain.dtype in FLOATS else 0
-    return not gap.nans and gap.size <= limit
+def _check_values(array: Tensor, case: ModelCase, plain: Output | None, path: str) -> None:
+    """A few features of each step are enough to tell that the same path was taken."""
+    real = torch.from_numpy(case.real).to(array.device)
+    features = array.detach().reshape(*array.shape[:2], -1)[..., :256]
+    traced = untrimmed(features, case.batch, real.shape[1])[real]
+    if traced.isnan().any():
+        raise Abstain("its output holds NaN")
+    if plain is not None and path in plain.values and traced.numel() and not traced.is_complex():
+        expected = plain.values[path][..., :256][real].double()
+        scale = expected.abs().clamp(min=float(expected.nan_to_num(0, 0, 0).abs().median()))
+        close = (traced - expected).abs() <= same_path_error(plain.dtypes[path]) * scale
+        if not (close | (traced == expected)).all():
+            raise Abstain("its traced call takes another path than its plain one")

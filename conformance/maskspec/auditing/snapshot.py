@@ -4,15 +4,15 @@ import sys
 from argparse import Namespace
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
-from functools import partial
 from operator import is_
-from random import Random
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 from torch.jit import ScriptModule
+
+from maskspec.randomness import is_generator, set_state, state_of
 
 _DEPTH = 4
 _LARGEST_CONTAINER = 10_000  # Larger ones are vocabularies, not state.
@@ -27,7 +27,8 @@ class Snapshot:
         self._mappings: list[tuple[Any, dict[Any, Any]]] = []
         self._sequences: list[tuple[Any, list[Any]]] = []
         self._scripted: list[tuple[Any, dict[str, Any]]] = []
-        self._undo: list[Callable[[], object]] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self.generators: dict[Any, Any] = {}
         self._seen: set[int] = set()
         for module in modules:
             if isinstance(module, ScriptModule):  # Its state lives in C++, behind setattr.
@@ -50,8 +51,13 @@ class Snapshot:
             else:
                 self._sequences.append((value, list(value)))
                 inside = value
-        elif undo := _undoing(value):
-            self._undo.append(undo)
+        elif type(value) is tuple:
+            inside = value[:_LARGEST_CONTAINER]
+        elif is_generator(value):
+            self.generators[value] = state_of(value)
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and value.size <= _LARGEST_CONTAINER:
+                self._arrays.append((value, value.copy()))
         elif _is_plain_object(value):
             inside = [vars(value)]
         else:
@@ -61,8 +67,10 @@ class Snapshot:
             self._keep(part, depth - 1)
 
     def restore(self) -> None:
-        for undo in self._undo:
-            undo()
+        for generator, state in self.generators.items():
+            set_state(generator, state)
+        for array, values in self._arrays:
+            np.copyto(array, values)
         for mapping, saved in self._mappings:
             if len(mapping) != len(saved) or not all(map(is_, mapping.values(), saved.values())):
                 mapping.clear()
@@ -76,28 +84,33 @@ class Snapshot:
                 setattr(module, name, value)
 
     def replace_tensors(self, stand_in: Callable[[Tensor], Tensor]) -> None:
-        lists = (
+        def replaced(value: Any) -> Any:
+            if type(value) is tuple and any(isinstance(part, Tensor | tuple) for part in value):
+                return tuple(map(replaced, value))
+            return stand_in(value) if isinstance(value, Tensor) else value
+
+        lists = [
             (live, dict(enumerate(old))) for live, old in self._sequences if type(live) is list
-        )
+        ]
         for container, saved in (*self._mappings, *lists):
             for key, value in saved.items():
-                if isinstance(value, Tensor):
-                    container[key] = stand_in(value)
+                container[key] = replaced(value)
         for module, attributes in self._scripted:
             for name, value in attributes.items():
-                setattr(module, name, stand_in(value) if isinstance(value, Tensor) else value)
+                setattr(module, name, replaced(value))
 
-
-def _undoing(value: object) -> Callable[[], object] | None:
-    """How to put back a value that is changed in place, and is no container or tensor."""
-    if isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _LARGEST_CONTAINER:
-        return partial(np.copyto, value, value.copy())
-    if isinstance(value, Generator | np.random.RandomState):
-        state: Any = value.get_state()
-        return partial(value.set_state, state)
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    return partial(value.setstate, value.getstate()) if type(value) is Random else None
+    def summary(self) -> list[tuple[object, object]]:
+        """Each number held, and the sum of each tensor that is no parameter, with its name."""
+        held = [(name, value) for _, saved in self._mappings for name, value in saved.items()]
+        held += [
+            ("a list", value) for _, items in self._sequences for value in (len(items), *items)
+        ]
+        held += [("an array", float(v.sum())) for _, v in self._arrays if v.dtype.kind in "biuf"]
+        return [
+            (name, repr(value.detach().sum().item() if type(value) is Tensor else value))
+            for name, value in held
+            if type(value) in (int, float, bool) or (type(value) is Tensor and not value.is_meta)
+        ]
 
 
 def _is_plain_object(value: object) -> bool:

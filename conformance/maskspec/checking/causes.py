@@ -3,18 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
-from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from maskspec.checking.search import SMALL, Failure, Search
-from maskspec_spec.conventions import Options, default_dtypes
+from maskspec import engine
+from maskspec.checking.judge import judge_for
+from maskspec.evidence import Evidence
+from maskspec.request import Request
+from maskspec_spec.contracts import contract_named
+from maskspec_spec.conventions import Options
 from maskspec_spec.errors import SetupError
 from maskspec_spec.law import NoEvidence, Violation
 from maskspec_spec.laws import laws_of
 from maskspec_spec.sight import expected_sight, received_sight
-from maskspec_strategies.drawing import edge_cases, random_cases
+from maskspec_spec.trial import Trial
+from maskspec_strategies.picking import Edge, values_of
+from maskspec_strategies.recipe import Setup, recipe_for
 
 _MEANINGS: dict[tuple[str, Any], str] = {
     ("form", "additive"): "0 is visible, and the fill hides",
@@ -43,44 +48,44 @@ _MEANINGS: dict[tuple[str, Any], str] = {
 }
 
 
-def cause_of(search: Search, failure: Failure, seconds: float) -> str | None:
-    deadline = monotonic() + seconds
-    if search.subject.contract.size(failure.case) > _small(search.setup.options):
+def cause_of(request: Request, setup: Setup, failure: Evidence) -> str | None:
+    trial, violation = failure.detail
+    if trial.size > _small(setup.options):
         return None  # Declarations are tried on small cases, which it passes as it is.
-    for changes in _candidates(search, failure):
-        if monotonic() > deadline:
-            break
+    for changes in _candidates(setup, trial, violation):
         try:
-            options = replace(search.setup.options, **dict(changes))
+            options = replace(setup.options, **dict(changes))
         except SetupError:
             continue
-        if _passes_small_cases(search, options, deadline):
+        if _passes_small_cases(request, failure, setup, options):
             keywords = ", ".join(f"{name}={value!r}" for name, value in changes)
             meanings = (
                 _MEANINGS.get(c, "a finite fill, which a large score beats") for c in changes
             )
             return f"it fits {keywords} ({'; '.join(meanings)}): declare that, if it is meant"
-    return _slip(search, failure)
+    return _slip(trial)
 
 
-def _candidates(search: Search, failure: Failure) -> Iterator[tuple[tuple[str, Any], ...]]:
+def _candidates(
+    setup: Setup, trial: Trial, violation: Violation
+) -> Iterator[tuple[tuple[str, Any], ...]]:
     """One other declaration, then two."""
-    options, allowed = search.setup.options, set(search.subject.contract.options)
-    takes, comparison = search.setup.takes, failure.violation.comparison
-    if search.subject.contract.name == "attention" and "mask" not in takes:
+    contract, comparison = trial.contract, violation.comparison
+    allowed, given = set(contract.options), {*setup.takes, *contract.required}
+    if "mask" in contract.optional and "mask" not in given:
         allowed -= {"form", "fill"}
-    if "pad_value" in (*takes, *search.subject.contract.required):
+    if "pad_value" in given:
         allowed -= {"pad_value"}
     if comparison is not None:  # A wrong value is not mended by looking away.
         allowed -= {"gradients"}
-    if search.subject.contract.name == "combine_masks":  # Its fill is that of the masks given.
+    if "fill" in contract.limits:  # Its fill is that of the masks given.
         allowed -= {"fill"}
-    changes = [c for c in _MEANINGS if c[0] in allowed and getattr(options, c[0]) != c[1]]
-    if {"valid", "pad_value"} & {*takes, *search.subject.contract.required}:
+    changes = [c for c in _MEANINGS if c[0] in allowed and getattr(setup.options, c[0]) != c[1]]
+    if {"valid", "pad_value"} & given:
         changes = [change for change in changes if change != ("pad_side", "none")]
-    if "fill" in allowed and comparison and search.subject.contract.name != "attention":
+    if "fill" in allowed and comparison and not contract.differentiable:
         lowest = float(comparison.received.min())
-        if -1e38 < lowest < -1 and lowest != options.fill:
+        if -1e38 < lowest < -1 and lowest != setup.options.fill:
             changes.append(("fill", lowest))
     yield from ((change,) for change in changes)
     for first, second in combinations(changes, 2):
@@ -89,34 +94,36 @@ def _candidates(search: Search, failure: Failure) -> Iterator[tuple[tuple[str, A
 
 
 def _small(options: Options) -> int:
-    return SMALL + (options.min_length or 0)
+    return engine.SMALL + (options.min_length or 0)
 
 
-def _passes_small_cases(search: Search, options: Options, deadline: float) -> bool:
-    contract, setup = search.subject.contract.name, search.setup
+def _passes_small_cases(
+    request: Request, failure: Evidence, setup: Setup, options: Options
+) -> bool:
+    contract = contract_named(request.contract)
     if (options.form, options.fill) != (setup.options.form, setup.options.fill):
-        usable = default_dtypes(contract, options)
+        usable = contract.default_dtypes(options)
         setup = replace(setup, dtypes=[d for d in usable if d in setup.dtypes] or usable[:1])
     setup = replace(setup, options=options, gradients=setup.gradients and options.gradients)
-    other = Search(search.subject, setup, laws_of(contract))
-    for cases in (random_cases(contract, setup, 0, 20), edge_cases(contract, setup, 0)):
-        for drawn in cases:
-            if other.size(drawn) <= _small(options):
-                other.judge(drawn)
-            if other.failures or other.subject.halted or monotonic() > deadline:
+    build, edges = recipe_for(contract.name, setup)
+    edges = [edge for edge in edges if max(values_of(edge.get("length", 0))) <= _small(options)]
+    judge, laws = judge_for(request, failure.detail[0].subject, setup), laws_of(contract.name)
+    # Most declarations fail on their first cases, which spares drawing the rest.
+    stages: list[list[Edge]] = [[failure.case], [{}] * 6, [*[{}] * 20, *edges]]
+    for some in stages:
+        for drawn in engine.cases(build, some, len(some)):
+            if any(e.outcome in ("failed", "unsure") for e in engine.search([drawn], laws, judge)):
                 return False
-    return bool(other.sizes)
+    return True
 
 
-def _slip(search: Search, failure: Failure) -> str | None:
+def _slip(failed: Trial) -> str | None:
     """A well-known slip that explains a wrong triangle, tried on one big enough to tell."""
-    if failure.case["size"] is None and failure.case["q_len"] is None:
+    names = [name for name in ("size", "q_len", "kv_len") if name in failed.case.inputs]
+    plain = all(name in (*names, "dtype", "device") for name in failed.case.inputs)
+    if not (names and plain and failed.options.allows_length(5)):
         return None
-    names = ("size",) if failure.case["size"] is not None else ("q_len", "kv_len")
-    plain = all(name in (*names, "dtype", "device") for name in failure.case.inputs)
-    if not plain or not search.setup.options.allows_length(5):
-        return None
-    trial = search.trial(failure.case.but(**dict.fromkeys(names, 5)))
+    trial = replace(failed, case=failed.case.but(**dict.fromkeys(names, 5)))
     try:
         seen = received_sight(trial)[0][0, 0]
     except (Violation, NoEvidence):

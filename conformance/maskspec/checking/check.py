@@ -1,28 +1,25 @@
 """`maskspec.check`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from math import inf
 from typing import Any
 
 import numpy as np
 
-from maskspec import targets
+from maskspec import engine, targets
 from maskspec.arrays import Arrays, dtype_name
-from maskspec.checking.explaining import explain
-from maskspec.checking.preparing import names_of, prepared
-from maskspec.checking.search import GATE, Search
-from maskspec.randomness import random_state_kept, reseed
+from maskspec.checking.counterexamples import counterexamples
+from maskspec.checking.judge import gaps_left_by_crashes, judge_for, with_gate
+from maskspec.checking.subject_setup import names_of, prepared
+from maskspec.randomness import random_state_kept
 from maskspec.reporting.report import Report
-from maskspec.reporting.request import Request
+from maskspec.request import Request
 from maskspec_spec.cases import Layout
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.conventions import declared
 from maskspec_spec.errors import check_count
-from maskspec_strategies.drawing import edge_cases, random_cases
-from maskspec_strategies.recipe import NO_DEFAULT
+from maskspec_strategies.recipe import NO_DEFAULT, recipe_for
 
 EXAMPLES = 100
-SECONDS = 3.0
 
 
 def check(
@@ -49,8 +46,8 @@ def check(
 
     Args:
         raises: Raise `ConformanceError` unless the status is "pass". False returns the report.
-        examples: How many random cases follow the fixed edges. Left out, 100 if time allows.
-        seconds: How long a slow subject may take over long inputs. The report says what it missed.
+        examples: How many random cases follow the fixed edges. Left out, 100.
+        seconds: A limit on the whole run, 3600 if left out. Reaching it gives "inconclusive".
         laws: Judge only these law ids.
         accept: Waivers, as {law id: reason}. A waiver for a law that holds fails.
         arrays: What the subject is given: "torch", "numpy", "jax" or "list".
@@ -62,41 +59,36 @@ def check(
     found = contract_named(contract)
     request = Request(fn, contract, raises, seed, seconds, laws, accept)
     options = declared(found.options, convention)
-    check_count("examples", EXAMPLES if examples is None else examples)
+    count = EXAMPLES if examples is None else examples
+    check_count("examples", count)
     limits: dict[str, Any] = {
         "arrays": arrays,
         "dtypes": names_of("dtypes", dtypes, dtype_name),
         "devices": names_of("devices", devices, str),
         "layouts": names_of("layouts", layouts, str),
     }
-    search = Search(*prepared(fn, found, options, **limits), request.laws)
+    subject, setup = prepared(fn, found, options, **limits)
+    build, edges = recipe_for(contract, setup)
     with random_state_kept(), np.errstate(all="ignore"):
-        reseed(request.seed)
-        notes = _search(search, request.seed, examples, seconds or SECONDS)
-        explain(search, request, seconds or SECONDS)
+        drawn = engine.cases(build, [*edges, *[{}] * count], request.seed)
+        drawn.sort(key=lambda pair: found.size(pair[1]))
+        judge = judge_for(request, subject, setup)
+        evidence = engine.search(drawn, with_gate(request), judge)
+        shown = counterexamples(request, subject, setup, evidence)
+    judged = {tuple(each.case.items()): each.size for each in evidence if each.case}
+    notes = []
+    if setup.takes.get("mask", NO_DEFAULT) is not NO_DEFAULT and options.causal is None:
+        notes.append("without its mask it may be causal or two-way: declare causal to pin that")
+    if unused := targets.unused_parameters(fn, len(found.required), setup.takes):
+        notes.append(f"never given, so left at their defaults: {', '.join(unused)}")
     words = target or list(filter(None, [targets.target_of(fn)]))
     return request.answer(
-        search.closed_tallies(request.name, request.accepts(GATE.id)),
+        [*evidence, *gaps_left_by_crashes(request, setup, evidence)],
+        shown,
         declared={**convention, **limits, "examples": examples},
         command=words and ["check", *words, "--as", contract],
         call=f"check({request.name if request.name.isidentifier() else 'fn'}, {contract!r}",
-        cases=len(search.sizes),
-        sizes=sorted(set(search.sizes)),
+        cases=len(judged),
+        sizes=sorted(set(judged.values())),
         notes=notes,
     )
-
-
-def _search(search: Search, seed: int, examples: int | None, seconds: float) -> list[str]:
-    """Run the cases. Returns notes on what they could not cover."""
-    contract, setup, notes = search.subject.contract.name, search.setup, []
-    if skipped := search.run_edges(edge_cases(contract, setup, seed), seconds):
-        sizes = ", ".join(map(str, sorted(set(skipped))))
-        notes.append(f"too slow for cases of size {sizes}: raise seconds to reach them")
-    cases = random_cases(contract, setup, seed, EXAMPLES if examples is None else examples)
-    if not search.run_random(cases, seconds if examples is None else inf):
-        notes.append(f"too slow for all {EXAMPLES} random cases: set examples to run them")
-    if search.subject.halted:
-        notes.append("the subject broke down, so the search ended early")
-    if setup.takes.get("mask", NO_DEFAULT) is not NO_DEFAULT and setup.options.causal is None:
-        notes.append("without its mask it may be causal or two-way: declare causal to pin that")
-    return notes

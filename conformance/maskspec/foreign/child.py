@@ -15,10 +15,10 @@ from threading import Thread
 from typing import Any
 
 from maskspec.foreign import wire
-from maskspec_spec.contracts import Contract
+from maskspec_spec.contract import Contract
 from maskspec_spec.conventions import Options
 from maskspec_spec.errors import SetupError, unknown
-from maskspec_spec.law import Halt, Violation
+from maskspec_spec.law import NoEvidence, Violation
 
 TIMEOUT = 10.0
 LONGEST = 258
@@ -51,6 +51,7 @@ class Child:
         self._process: Popen[bytes] | None = None
         self._errors: deque[bytes] = deque(maxlen=2)
         self._deaths = 0
+        self._fatal: Violation | None = None
         self._worker = ThreadPoolExecutor(1)
         self._start()
 
@@ -86,6 +87,8 @@ class Child:
         return process.wait()
 
     def __call__(self, *required: Any, **optional: Any) -> Any:
+        if self._fatal:
+            raise NoEvidence(f"it is not called again, since {self._fatal}")
         inputs = dict(zip(self._contract.required, required, strict=True)) | optional
         request = wire.line(self._contract, self._options, inputs)
         exchange = self._worker.submit(_exchange, self._process or self._start(), request)
@@ -106,9 +109,10 @@ class Child:
             wanted = '{"result": ...} or {"error": ...}'
             raise self._halt(f"printed {answer[:80]!r}, not the JSON {wanted}") from None
 
-    def _halt(self, what: str) -> Halt:
+    def _halt(self, what: str) -> Violation:
         self.close()
-        return Halt(f"the child {what}")
+        self._fatal = Violation(f"the child {what}")
+        return self._fatal
 
     def _death(self) -> Violation:
         """One case may crash it, so it is started again, and that case can be shrunk."""
@@ -118,8 +122,10 @@ class Child:
         code = self.close()
         said = " ".join(b"".join(self._errors).decode(errors="replace").split())[-300:]
         self._deaths += 1
-        kind = Violation if self._deaths < _MOST_DEATHS else Halt
-        return kind(f"the child died with exit code {code}" + f", saying: {said}" * bool(said))
+        saying = f", saying: {said}" if said else ""
+        death = Violation(f"the child died with exit code {code}{saying}")
+        self._fatal = death if self._deaths >= _MOST_DEATHS else None
+        return death
 
 
 def _exchange(process: Popen[bytes], request: str) -> bytes:

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from maskspec.checking.subject import Function
+from maskspec import engine
+from maskspec.checking.subject import call
 from maskspec.foreign import wire
-from maskspec_spec.answers import answers
-from maskspec_spec.contracts import CONTRACTS, Contract
-from maskspec_spec.conventions import Options, default_dtypes
+from maskspec_spec.cases import Subject
+from maskspec_spec.contract import Contract
+from maskspec_spec.contracts import CONTRACTS
+from maskspec_spec.conventions import Options
 from maskspec_spec.trial import Trial
-from maskspec_strategies.drawing import edge_cases, random_cases
-from maskspec_strategies.recipe import NO_DEFAULT, Setup
+from maskspec_strategies.recipe import NO_DEFAULT, Setup, recipe_for
 
 _LONGEST = 9
 _OTHER_CONVENTIONS: list[dict[str, Any]] = [
@@ -47,22 +48,25 @@ def _lines(contract: Contract, convention: dict[str, Any], count: int) -> Iterat
     variants = [plain]
     if "mask" in contract.optional and options.causal is None:
         variants.append({"mask": NO_DEFAULT})
-    dtypes = ["bool"] if default_dtypes(contract.name, options) == ["bool"] else ["float64"]
+    dtypes = ["bool"] if contract.default_dtypes(options) == ["bool"] else ["float64"]
     stated = {name: value for name, value in convention.items() if name in contract.conventions}
-    subject = Function(partial(contract.oracle, **stated), contract, "numpy", has_meta_device=False)
+    subject = Subject(partial(call, partial(contract.oracle, **stated), contract, "numpy"))
     for takes in variants:
         setup = Setup(options, takes, dtypes, layouts=["contiguous"], gradients=False)
-        edges = islice(edge_cases(contract.name, setup, 0), count // 2)
-        for drawn in chain(edges, random_cases(contract.name, setup, 0, count // 2)):
-            yield _line(Trial(contract, options, subject, drawn.case))
+        build, edges = recipe_for(contract.name, setup)
+        some = engine.cases(build, edges, 0)[: count // 2]
+        for _, case in some + engine.cases(build, [{}] * (count // 2), 0):
+            yield _line(Trial(contract, options, subject, case))
 
 
 def _line(trial: Trial) -> str:
-    found = answers(trial)
+    found = trial.contract.answers(trial)
     expected: Any = [answer.values for answer in found]
     more: dict[str, Any] = {"expected": expected if trial.contract.many else expected[0]}
     if not trial.contract.many:
         judged, within = found[0].judged, found[0].within
-        more |= {} if np.all(judged) else {"judged": np.broadcast_to(judged, expected[0].shape)}
+        if not np.all(judged):  # A mask of two axes is judged as one of four.
+            cells = np.broadcast_arrays(judged, expected[0])[0]
+            more["judged"] = cells.reshape(expected[0].shape)
         more |= {} if within is None else {"tolerance": within}
     return wire.line(trial.contract, trial.options, trial.case.arguments, **more)

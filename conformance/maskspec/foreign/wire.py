@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from maskspec_spec.contracts import Contract
+from maskspec_spec.contract import Contract
 from maskspec_spec.conventions import Options
 
 FORMAT_VERSION = 1
@@ -36,6 +36,6 @@ def line(contract: Contract, options: Options, inputs: Mapping[str, Any], **more
     convention = {name: getattr(options, name) for name in contract.conventions}
     if "causal" in convention:
         convention["causal"] = options.causal is not False and "mask" not in inputs
-        convention["diagonal"] *= convention["causal"]
+        convention["diagonal"] = options.diagonal if convention["causal"] else 0
     fields = {"contract": contract.name, "convention": convention, "inputs": inputs, **more}
     return json.dumps(_plain({"version": FORMAT_VERSION, **fields}), allow_nan=False)

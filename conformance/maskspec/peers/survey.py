@@ -64,12 +64,14 @@ def _library_rows(library: str, deadline: float) -> list[Row]:
                 check=False,
             )
             said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            trouble = f"exit code {done.returncode}: {said[:300]}" * bool(done.returncode)
+            trouble = f"exit code {done.returncode}: {said[:300]}" if done.returncode else ""
         except subprocess.TimeoutExpired:
             trouble = f"out of time: run `maskspec peers {library}` alone"
         parts = sorted(Path(folder).glob("*.rows"))
         rows = [row for part in parts for row in pickle.loads(part.read_bytes())]
-    return rows + [Row(library, "the rest" * bool(rows), "", "not run", trouble)] * bool(trouble)
+    if trouble:
+        rows.append(Row(library, "the rest" if rows else "", "", "not run", trouble))
+    return rows
 
 
 def as_table(rows: Sequence[Row], markdown: bool) -> str:
@@ -80,12 +82,11 @@ def as_table(rows: Sequence[Row], markdown: bool) -> str:
         lines.insert(1, "|---" * len(_HEADINGS) + "|")
     else:
         widths = [max(len(line[column]) for line in table) + 2 for column in range(3)]
-        lines = [
-            "".join(map(str.ljust, line, widths))
-            + line[3]
-            + f"\n    {line[4]}" * bool(line[4] and n)
-            for n, line in enumerate(table)
-        ]
+        lines = []
+        for line in table:
+            lines.append("".join(map(str.ljust, line, widths)) + line[3])
+            if line[4] and line is not table[0]:
+                lines.append(f"    {line[4]}")
     return "\n".join([*lines, "", _LEGEND])
 
 

@@ -21,7 +21,7 @@ def rows_of(library: str, peer: Peer) -> Iterator[Row]:
     while True:
         stated = ", ".join(f"{key}={value!r}" for key, value in convention.items()) or "default"
         try:
-            options = {"examples": 30, "seconds": 1.5, **peer.limits, **convention}
+            options = {"examples": 30, **peer.limits, **convention}
             report = check(peer.adapter, peer.contract, raises=False, **options)
         except SetupError as error:
             yield Row(name, peer.name, stated, "not run", str(error))

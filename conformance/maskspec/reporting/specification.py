@@ -1,5 +1,7 @@
 """The laws in words: for `laws`, for `explain`, and as the specification page."""
 
+from typing import Any
+
 from maskspec_spec.contracts import CONTRACTS
 from maskspec_spec.conventions import OPTIONS
 from maskspec_spec.errors import unknown
@@ -7,7 +9,7 @@ from maskspec_spec.law import Law
 from maskspec_spec.laws import LAWS, laws_of
 
 
-def _ordered(contract: str | None) -> list[Law]:
+def _ordered(contract: str | None) -> list[Law[Any]]:
     subjects = [*CONTRACTS, "model"]
     if contract is not None and contract not in subjects:
         raise unknown("contract", contract, subjects)
@@ -20,7 +22,7 @@ def listing(contract: str | None = None) -> str:
     return "\n".join(f"{law.id:<28}{law.summary}" for law in _ordered(contract))
 
 
-def _scope(law: Law) -> str:
+def _scope(law: Law[Any]) -> str:
     return ", ".join(law.contracts) + (f"; needs {law.needs}" if law.needs else "")
 
 

@@ -75,7 +75,7 @@ def _drawn(pictures: list[Picture]) -> list[str]:
         width = max((len(cell) for row in picture.cells for cell in row), default=1)
         rows = [" " + " ".join(cell.rjust(width) for cell in row) for row in picture.cells]
         columns.append([picture.title, *rows])
-    columns.append([pictures[0].caption, *("<-" * any(row) for row in pictures[-1].wrong)])
+    columns.append([pictures[0].caption, *("<-" if any(row) else "" for row in pictures[-1].wrong)])
     widths = [max(map(len, column)) + 3 for column in columns]
     rows_of_parts = zip_longest(*columns, fillvalue="")
     return ["  " + "".join(map(str.ljust, parts, widths)).rstrip() for parts in rows_of_parts]

@@ -1,65 +1,75 @@
-"""From what each law showed to one verdict. `check` and `audit` share every rule here."""
+"""The verdict, as a pure function of the evidence. Every entrance shares these rules."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from maskspec.reporting.report import Counterexample, LawResult, LawStatus, Status
-from maskspec_spec.errors import SetupError, unknown
+from maskspec.evidence import Evidence, Outcome
+from maskspec.reporting.report import LawResult, LawStatus, Status
 from maskspec_spec.law import Law, Rank
-from maskspec_spec.laws import LAWS, laws_of
-
-
-@dataclass
-class Tally:
-    """The evidence on one law so far."""
-
-    law: Law
-    cases: int = 0
-    counterexample: Counterexample | None = None
-    reason: str = ""
-    doubt: str = ""
-    """Why its cases do not settle it."""
-    proved: bool = False
-
-    def result(self) -> LawResult:
-        status: LawStatus = "proved" if self.proved else "held" if self.cases else "not_run"
-        reason = self.reason
-        if self.counterexample:
-            status, reason = "failed", self.counterexample.message
-        elif self.doubt:
-            status, reason = "inconclusive", self.doubt
-        return LawResult(
-            self.law.id, status, self.law.summary, reason, self.cases, self.counterexample
-        )
-
-
-def selected_laws(
-    contract: str, laws: Iterable[str] | None, accept: Mapping[str, str] | None
-) -> list[Law]:
-    known = {law.id: law for law in laws_of(contract)}
-    if isinstance(laws, str) or not isinstance(accept, Mapping | None):
-        raise SetupError("write laws=[id, ...] and accept={id: reason}")
-    wanted = list(known if laws is None else laws)
-    for law_id in (*wanted, *(accept or {})):
-        if law_id not in known:
-            raise unknown(f"{contract} law", law_id, known)
-    for law_id, reason in (accept or {}).items():
-        if not isinstance(reason, str) or not reason.strip():
-            raise SetupError(f"give a reason for accepting {law_id}")
-    return [law for law in known.values() if law.id in wanted]
 
 
 def verdict(
-    tallies: Iterable[Tally], accept: Mapping[str, str] | None
+    laws: Sequence[Law[Any]],
+    evidence: Sequence[Evidence],
+    named: Collection[str] = (),
+    accept: Mapping[str, str] | None = None,
 ) -> tuple[Status, dict[str, LawResult]]:
-    results = {tally.law.id: _waived(tally.result(), accept or {}) for tally in tallies}
+    """`named` laws were asked for by id, so they must not pass unjudged."""
+    results = {}
+    for law in laws:
+        result = _result(law, [each for each in evidence if each.law == law.id])
+        if result.status == "not_run" and law.id in named:
+            reason = f"it is named in laws, but cannot run: {result.reason}"
+            result = replace(result, status="inconclusive", reason=reason)
+        results[law.id] = _waived(result, accept or {})
     statuses = {result.status for result in results.values()}
     if "failed" in statuses:
         return "fail", results
     # That a subject returns at all is no evidence, unless nothing else was asked.
-    asked = [r for r in results.values() if LAWS[r.law].rank != Rank.GATE] or results.values()
-    judged = any(result.status != "not_run" for result in asked)
+    asked = [law for law in laws if law.rank != Rank.GATE] or laws
+    judged = any(results[law.id].status != "not_run" for law in asked)
     return "pass" if judged and "inconclusive" not in statuses else "inconclusive", results
+
+
+def _result(law: Law[Any], evidence: Iterable[Evidence]) -> LawResult:
+    found: dict[Outcome, list[Evidence]] = defaultdict(list)
+    for each in evidence:
+        found[each.outcome].append(each)
+    held = len(found["held"] + found["rounding"] + found["rounding in float64"])
+    proved = bool(found["proved"]) and not found["unproved"]
+    doubts = found["unsure"] + found["unsteady"]
+    # Rounding that joins steps, as an FFT's does, shows in float64 too. A small leak may not.
+    if not found["rounding in float64"] and not proved:
+        doubts += found["rounding"]
+    if not held:
+        doubts += found["nothing judged"]
+
+    status: LawStatus
+    if found["failed"]:
+        status, reason = "failed", found["failed"][0].reason
+    elif doubts:
+        status, reason = "inconclusive", doubts[0].reason
+    elif not held:
+        lacks = found["untried"] + found["not applicable"]
+        status, reason = "not_run", lacks[0].reason if lacks else "no case could judge it"
+    elif proved and law.provable_part:
+        places = _places(found["proved"])
+        status, reason = "held", f"by experiment, and proved for {law.provable_part}: {places}"
+    elif proved:
+        status, reason = "proved", f"proved {_places(found['proved'])}"
+    else:
+        status, reason = "held", "by experiment" if found["unproved"] else ""
+    return LawResult(law.id, status, law.summary, reason, held + len(found["failed"]))
+
+
+def _places(proofs: Sequence[Evidence]) -> str:
+    conditions: dict[str, list[str]] = {}
+    for condition in dict.fromkeys(proof.condition for proof in proofs):
+        sizes = sorted({proof.size for proof in proofs if proof.condition == condition})
+        conditions.setdefault(", ".join(map(str, sizes)), []).append(condition)
+    return "; ".join(f"at length {sizes} in {' / '.join(c)}" for sizes, c in conditions.items())
 
 
 def _waived(result: LawResult, accept: Mapping[str, str]) -> LawResult:

@@ -5,6 +5,7 @@ import numpy as np
 from maskspec_spec.law import Rank, expect_equal, law, require
 from maskspec_spec.oracle.masks import softmax
 from maskspec_spec.sight import expected_sight, recovered_weights
+from maskspec_spec.tolerance import LARGE_SCORE
 from maskspec_spec.trial import Trial
 
 
@@ -47,7 +48,10 @@ def hidden_values_move_nothing(trial: Trial) -> None:
     case, sight = trial.case, expected_sight(trial)
     hidden = ~sight.visible[:, :, :1].swapaxes(-1, -2)
     judged = (sight.real_queries & ~sight.empty_rows)[:, :, :1]
-    require(np.abs(case["k"]).max() > 50 and (hidden & judged).any(), "no case has large scores")
+    require(
+        np.abs(case["k"]).max() > LARGE_SCORE and (hidden & judged).any(),
+        "no case has large scores",
+    )
     edited = trial.but(v=np.where(hidden, -8 - case["v"], case["v"]))
     message = "the output of query 0 moves from {want} to {got} when its hidden values change"
     first, moved = trial.result[:, :, :1], edited.result[:, :, :1]
@@ -79,7 +83,7 @@ def hidden_keys_get_no_gradient(trial: Trial) -> None:
     scale = q.shape[-1] ** -0.5
     scores, error = q @ k.swapaxes(-1, -2) * scale, np.abs(trial.result - trial.expected[0])
     # Kernels rebuild large scores' weights from a rounded sum, and a wrong output has its own law.
-    small = q_len <= 300 and np.abs(scores).max() < 50
+    small = q_len <= 300 and np.abs(scores).max() < LARGE_SCORE
     if not (small and (error * asking).max() <= trial.tolerance * np.abs(v).max()):
         return
     weights, pull = softmax(scores, sight.visible), cotangent @ v.swapaxes(-1, -2)

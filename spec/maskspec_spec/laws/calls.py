@@ -5,18 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from maskspec_spec.answers import answers
-from maskspec_spec.contracts import CONTRACTS
 from maskspec_spec.floats import Array
 from maskspec_spec.law import NoEvidence, Rank, Violation, expect_equal, law, require
 from maskspec_spec.trial import Trial
 
 _MAKERS = ("causal_mask", "attention_mask")
 _APART = "it runs in another process"
-_TAKE_ARRAYS = tuple(name for name in CONTRACTS if name != "causal_mask")
 
 
-@law("call.returns", *CONTRACTS, rank=Rank.GATE)
+@law("call.returns", lambda contract: True, rank=Rank.GATE)
 def returns(trial: Trial) -> None:
     """A legal input gives arrays of the contract's shapes.
 
@@ -50,14 +47,14 @@ def honours_device(trial: Trial) -> None:
         asked = "meta"
         try:
             on_meta = replace(trial.case.but(device=asked), device=asked)
-            received = trial.subject.call(on_meta).devices[0]
+            received = trial.subject.call(on_meta, None).devices[0]
         except Violation as error:  # Correct code may read values, which meta does not have.
             raise NoEvidence(f"on the meta device it {error}") from error
     if asked not in (received, received.partition(":")[0]):
         raise Violation(f"asked for device {asked}, received {received}")
 
 
-@law("call.intact", *_TAKE_ARRAYS, rank=Rank.DETAIL)
+@law("call.intact", lambda contract: contract.takes_arrays, rank=Rank.DETAIL)
 def leaves_arguments_intact(trial: Trial) -> None:
     """A call leaves its arguments as they were.
 
@@ -68,7 +65,7 @@ def leaves_arguments_intact(trial: Trial) -> None:
         raise Violation(f"the call changed its argument {changed[0]}")
 
 
-@law("call.fresh", *CONTRACTS, rank=Rank.DETAIL)
+@law("call.fresh", lambda contract: True, rank=Rank.DETAIL)
 def results_are_fresh(trial: Trial) -> None:
     """Editing a result changes no argument and no later call.
 
@@ -87,7 +84,7 @@ def results_are_fresh(trial: Trial) -> None:
         raise Violation(f"the result shares memory with the argument {min(shared)}")
 
 
-@law("call.stateless", *_TAKE_ARRAYS, rank=Rank.RELATION)
+@law("call.stateless", lambda contract: contract.takes_arrays, rank=Rank.RELATION)
 def ignores_earlier_calls(trial: Trial) -> None:
     """Arrays that are refilled and passed again give the result for their new values.
 
@@ -97,18 +94,20 @@ def ignores_earlier_calls(trial: Trial) -> None:
     earlier = trial.but()
     other = trial.but(**{name: _reversed(value) for name, value in trial.case.inputs.items()})
     expected = other.results
-    refilled = other.read(trial.subject.call(other.case, reusing=earlier.outcome))
+    refilled = other.read(trial.subject.call(other.case, earlier.outcome))
     _expect_same(trial, refilled, expected, f"with {names[0]} refilled in place, the call")
 
 
-@law("call.oracle", *(name for name in CONTRACTS if name != "windows"), rank=Rank.CATCH_ALL)
+@law("call.oracle", lambda contract: contract.shapes is not None, rank=Rank.CATCH_ALL)
 def agrees_with_oracle(trial: Trial) -> None:
     """Every judged value equals the oracle's.
 
     The other laws say why a result is wrong. This one leaves no gap between them.
     """
-    for received, answer in zip(trial.results, answers(trial), strict=True):
-        message = answer.name + " holds {got} where the oracle has {want}"
+    names = trial.contract.shapes(trial.case) if trial.contract.shapes else {}
+    answers = trial.contract.answers(trial)
+    for name, received, answer in zip(names, trial.results, answers, strict=True):
+        message = name + " holds {got} where the oracle has {want}"
         expect_equal(received, answer.values, message, where=answer.judged, within=answer.within)
 
 

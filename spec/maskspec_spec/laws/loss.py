@@ -1,11 +1,9 @@
 """Laws of the loss."""
 
-from contextlib import suppress
-
 import numpy as np
 
 from maskspec_spec.floats import Array, Bools
-from maskspec_spec.law import Detached, NoEvidence, Rank, expect_equal, law, require
+from maskspec_spec.law import Rank, expect_equal, law, require
 from maskspec_spec.oracle.masks import softmax
 from maskspec_spec.oracle.shifts import step_targets
 from maskspec_spec.trial import Trial, once
@@ -23,12 +21,9 @@ def _denominator(trial: Trial) -> int:
 
 
 def _gradient(trial: Trial) -> Array:
-    try:
-        return trial.outcome.gradients(np.ones(()))["logits"]
-    except Detached:
-        if _targets(trial)[1].any():
-            raise
+    if trial.outcome.detached and not _targets(trial)[1].any():
         return np.zeros(trial.case["logits"].shape)  # A constant 0 needs no graph.
+    return trial.outcome.gradients(np.ones(()))["logits"]
 
 
 @law("loss.scored-only", "loss")
@@ -72,7 +67,8 @@ def splitting_changes_nothing(trial: Trial) -> None:
     total = sum(share * part.result for share, part in zip(shares, parts, strict=True) if share)
     message = "row 0 and the other rows give {got} apart, and {want} together"
     expect_equal(total, trial.result, message, within=2 * trial.tolerance * (np.abs(total) + 0.1))
-    with suppress(NoEvidence, Detached):  # That is for loss.gradient to say.
+    detached = (each.outcome.detached and _targets(each)[1].any() for each in (trial, *parts))
+    if case.gradients and not any(detached):  # A missing gradient is for loss.gradient to report.
         apart = [share * _gradient(part) for share, part in zip(shares, parts, strict=True)]
         within = 2 * trial.tolerance / _denominator(trial)
         expect_equal(np.concatenate(apart), _gradient(trial), "gradient: " + message, within=within)

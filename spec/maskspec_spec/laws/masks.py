@@ -105,7 +105,7 @@ def holds_two_values(trial: Trial) -> None:
     mask = trial.result
     require(mask.size, "every mask was empty")
     shown, hidden = np.array(mask_values(trial, trial.outcome.dtypes[0]))
-    judged = expected_sight(trial).judged if trial.contract.name == "attention_mask" else True
+    judged = expected_sight(trial).judged if trial.contract.broadcasts else True
     if ((mask != shown) & (mask != hidden) & judged).any():
         expected = np.where(visible_in(mask, trial.options.form), shown, hidden)
         expect_equal(mask, expected, "it holds {got} in place of {want}", where=judged)

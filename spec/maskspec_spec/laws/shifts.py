@@ -1,7 +1,6 @@
 """Laws of cutting sequences into inputs and targets."""
 
 from collections import Counter
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -14,28 +13,25 @@ from maskspec_spec.trial import Trial, once
 _SHIFTS = ("shift", "collate")
 
 
-@dataclass(frozen=True)
-class Shifted:
-    """A trial of `shift` or `collate`. Tokens, inputs and targets lead with a stream axis."""
-
-    tokens: Array
-    valid: Bools
-    inputs: Array
-    targets: Array
-    mask: Bools
+@once
+def _given(trial: Trial) -> tuple[Array, Bools]:
+    """The tokens of `shift` or `collate`, as (streams, B, T), and which of them are real."""
+    case = trial.case
+    if case["batch"] is None:
+        return case["tokens"][None], case["valid"]
+    lengths = np.array(trial.contract.lengths(case))
+    valid = np.arange(max(trial.size, 1)) < lengths[:, None]
+    tokens = np.zeros((len(case["batch"][0]), *valid.shape), np.int64)
+    tokens[:, valid] = np.concatenate(case["batch"], axis=1)
+    return tokens, valid
 
 
 @once
-def shifted(trial: Trial) -> Shifted:
-    case, (*parts, mask) = trial.case, trial.results
+def _shifted(trial: Trial) -> tuple[Array, Array, Bools]:
+    """The subject's inputs and targets, as (streams, B, T-1), and its mask."""
+    *parts, mask = trial.results
     inputs, targets = np.array(parts).reshape(2, len(parts) // 2, *mask.shape)
-    if case["batch"] is None:
-        return Shifted(case["tokens"][None], case["valid"], inputs, targets, mask != 0)
-    lengths = np.array(trial.contract.lengths(case))
-    valid = np.arange(mask.shape[1] + 1) < lengths[:, None]
-    tokens = np.zeros((len(inputs), *valid.shape), np.int64)
-    tokens[:, valid] = np.concatenate(case["batch"], axis=1)
-    return Shifted(tokens, valid, inputs, targets, mask != 0)
+    return inputs, targets, mask != 0
 
 
 def other_ids(tokens: Array, *avoided: int | None) -> Array:
@@ -51,18 +47,19 @@ def inputs_ignore_their_target(trial: Trial) -> None:
     Unshifted, a model is asked for what it was just given, and scores perfectly. This is shown by
     changing tokens: equal values prove nothing, since neighbours may be equal by chance.
     """
-    before, case = shifted(trial), trial.case
-    require(len(steps := np.flatnonzero(before.mask.any(axis=0))), "no pair was scored")
+    case, (tokens, valid), (inputs, _, mask) = trial.case, _given(trial), _shifted(trial)
+    require(len(steps := np.flatnonzero(mask.any(axis=0))), "no pair was scored")
     step = steps[len(steps) // 2]
-    later = before.valid & (np.arange(before.valid.shape[1]) > step)
-    tokens = np.where(later, other_ids(before.tokens, case["pad_value"]), before.tokens)
+    later = valid & (np.arange(valid.shape[1]) > step)
+    tokens = np.where(later, other_ids(tokens, case["pad_value"]), tokens)
     if case["batch"] is None:
         after = trial.but(tokens=tokens[0])
     else:
-        after = trial.but(batch=[tuple(tokens[:, r, real]) for r, real in enumerate(before.valid)])
+        after = trial.but(batch=[tuple(tokens[:, r, real]) for r, real in enumerate(valid)])
     message = f"input {{step}} moves from {{want}} to {{got}} when tokens after {step} change"
-    judged = before.mask & shifted(after).mask & (np.arange(before.mask.shape[1]) <= step)
-    expect_equal(shifted(after).inputs, before.inputs, message, where=judged)
+    new_inputs, _, new_mask = _shifted(after)
+    judged = mask & new_mask & (np.arange(mask.shape[1]) <= step)
+    expect_equal(new_inputs, inputs, message, where=judged)
 
 
 @law("shift.next-token", *_SHIFTS)
@@ -71,13 +68,13 @@ def target_is_next_token(trial: Trial) -> None:
 
     Shifted twice or never, a model learns another task, and its loss still falls.
     """
-    result = shifted(trial)
-    judged = result.mask & scored_pairs(result.valid)
+    (tokens, valid), (inputs, targets, mask) = _given(trial), _shifted(trial)
+    judged = mask & scored_pairs(valid)
     require(judged.any(), "no pair was scored")
     message = "target {step} is {got}, but the next token is {want}"
-    expect_equal(result.targets[0], result.tokens[0, :, 1:], message, where=judged)
+    expect_equal(targets[0], tokens[0, :, 1:], message, where=judged)
     message = "input {step} is {got}, but token {step} is {want}"
-    expect_equal(result.inputs[0], result.tokens[0, :, :-1], message, where=judged)
+    expect_equal(inputs[0], tokens[0, :, :-1], message, where=judged)
 
 
 @law("shift.both-ends", *_SHIFTS)
@@ -86,11 +83,11 @@ def both_ends_are_real(trial: Trial) -> None:
 
     Otherwise a model learns to predict pads, or one document's start from another's end.
     """
-    result = shifted(trial)
-    allowed = scored_pairs(result.valid, trial.case["segment_ids"])
+    (_, valid), (*_, mask) = _given(trial), _shifted(trial)
+    allowed = scored_pairs(valid, trial.case["segment_ids"])
     require(not allowed.all(), "no case is padded or packed")
     message = "pair {step} of row {row} is scored, but has a pad or a document edge in it"
-    expect_equal(result.mask, allowed, message, where=~allowed)
+    expect_equal(mask, allowed, message, where=~allowed)
 
 
 @law("shift.count", *_SHIFTS)
@@ -99,10 +96,10 @@ def loses_no_target(trial: Trial) -> None:
 
     Guessing pads from a value silently drops each real token of that value: id 0, or EOS.
     """
-    result = shifted(trial)
-    expected = scored_pairs(result.valid, trial.case["segment_ids"]).sum(axis=1)
+    (_, valid), (*_, mask) = _given(trial), _shifted(trial)
+    expected = scored_pairs(valid, trial.case["segment_ids"]).sum(axis=1)
     message = "row {row} has {got} targets, and should have {want}"
-    expect_equal(result.mask.sum(axis=1), expected, message, axes=("row",))
+    expect_equal(mask.sum(axis=1), expected, message, axes=("row",))
 
 
 @law("shift.aligned", "collate")
@@ -111,13 +108,13 @@ def streams_stay_aligned(trial: Trial) -> None:
 
     A response that slips by one step is the answer to the next question.
     """
-    result = shifted(trial)
-    judged = result.mask & scored_pairs(result.valid)
-    require(len(result.tokens) > 1 and judged.any(), "no pair of two streams was scored")
-    for stream, tokens in enumerate(result.tokens[1:], 1):
+    (streams, valid), (inputs, targets, mask) = _given(trial), _shifted(trial)
+    judged = mask & scored_pairs(valid)
+    require(len(streams) > 1 and judged.any(), "no pair of two streams was scored")
+    for stream, tokens in enumerate(streams[1:], 1):
         message = f"{{step}} of stream {stream} is {{got}}, and should be {{want}}"
-        expect_equal(result.inputs[stream], tokens[:, :-1], "input " + message, where=judged)
-        expect_equal(result.targets[stream], tokens[:, 1:], "target " + message, where=judged)
+        expect_equal(inputs[stream], tokens[:, :-1], "input " + message, where=judged)
+        expect_equal(targets[stream], tokens[:, 1:], "target " + message, where=judged)
 
 
 @law("shift.zero-elsewhere", *_SHIFTS, rank=Rank.DETAIL)
@@ -126,10 +123,10 @@ def unscored_is_zero(trial: Trial) -> None:
 
     A pad of -1 that reaches an embedding crashes it, or reads its last row.
     """
-    result = shifted(trial)
-    require(not result.mask.all(), "every pair was scored")
-    expect_equal(result.inputs, 0, "unscored input {step} is {got}", where=~result.mask)
-    expect_equal(result.targets, 0, "unscored target {step} is {got}", where=~result.mask)
+    inputs, targets, mask = _shifted(trial)
+    require(not mask.all(), "every pair was scored")
+    expect_equal(inputs, 0, "unscored input {step} is {got}", where=~mask)
+    expect_equal(targets, 0, "unscored target {step} is {got}", where=~mask)
 
 
 @law("shift.padding", *_SHIFTS, rank=Rank.RELATION)
@@ -138,11 +135,11 @@ def padding_changes_nothing(trial: Trial) -> None:
 
     A row must train the same, whichever rows share its batch.
     """
-    before = shifted(trial)
-    after = shifted(_beside_a_longer_row(trial) if trial.case["batch"] else _padded_anew(trial))
-    for row, scored in enumerate(before.mask):
-        old = np.array([before.inputs[:, row, scored], before.targets[:, row, scored]])
-        new = np.array([part[:, row, after.mask[row]] for part in (after.inputs, after.targets)])
+    other = _beside_a_longer_row(trial) if trial.case["batch"] else _padded_anew(trial)
+    (*before, mask), (*after, new_mask) = _shifted(trial), _shifted(other)
+    for row, scored in enumerate(mask):
+        old = np.array([part[:, row, scored] for part in before])
+        new = np.array([part[:, row, new_mask[row]] for part in after])
         if old.shape != new.shape:
             counts = f"{new.shape[-1]} pairs in place of {old.shape[-1]}"
             raise Violation(f"with other padding, row {row} scores {counts}")

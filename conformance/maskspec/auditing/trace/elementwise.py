@@ -28,10 +28,9 @@ def _cuts(op: Operation) -> list[Tensor | None]:
     left, right, alpha = op["self"], op["other"], op["alpha"]
     match op.name:
         case "mul" | "logical_and" | "bitwise_and":
-            return [op.constants(side, lambda v: v == 0) for side in (left, right)]
-        case "logical_or" | "bitwise_or" if left.dtype == torch.bool:
-            sides = (side for side in (left, right) if getattr(side, "dtype", None) == torch.bool)
-            return [op.constants(side, lambda v: v != 0) for side in sides]
+            return [op.zeros(left, times=right), op.zeros(right, times=left)]
+        case "logical_or" | "bitwise_or" if torch.result_type(left, right) == torch.bool:
+            return [op.constants(side, lambda v: v != 0) for side in (left, right)]
         case "div":
             return [op.constants(left, lambda v: v == 0)]
         case "add" | "sub" if alpha == 1 and all(map(_is_real, (left, right))):
@@ -55,7 +54,7 @@ def pointwise(op: Operation) -> Shadow:
         if cut is not None:
             shadow = aligned(shadow, max(cut.ndim, shadow.ndim - 1)) * ~cut
     if op.name in _LOGARITHMS and (shadow[0] >= FIRST_INPUT).any():
-        op.context.extremes = True  # The logarithm of a mask is -inf.
+        op.shadows.extremes = True  # The logarithm of a mask is -inf.
     if op.name not in _PASS_NO_EXTREME_ON:
         op.note_extremes(*op.arguments.values(), reaching=shadow[0] != CONSTANT)
     return shadow
@@ -91,7 +90,7 @@ def _per_channel(move: Callable[[int], Tensor]) -> Shadow:
 @rule("reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d diag_embed im2col")
 def movement(op: Operation) -> Shadow:
     """The operation itself moves the labels. What it fills in is 0, a constant."""
-    labels = op.context.shadows.dtype
+    labels = op.shadows.dtype
     carrier = torch.float32 if "ion_pad" in op.name or op.name == "im2col" else labels
 
     def swapped(value: Any, channel: int) -> Any:

@@ -83,9 +83,9 @@ def _product(op: Operation, left: Tensor, right: Tensor) -> Shadow:
     """A sound bound at quadratic cost: row and column maxima, skipping constant zeros."""
     a, b = op.shadow(left), op.shadow(right)
     rows, columns = over(a, -1), compact(over(b, -2))
-    if (zeros := op.constants(left, lambda v: v == 0)) is not None:
+    if (zeros := op.zeros(left, times=right)) is not None:
         columns = torch.minimum(columns, _through(~zeros, over(b, -1).mT))
-    if (zeros := op.constants(right, lambda v: v == 0)) is not None:
+    if (zeros := op.zeros(right, times=left)) is not None:
         rows = torch.minimum(rows, _through(~zeros.mT, over(a, -2)).mT)
     return joined(rows, columns)
 
@@ -142,7 +142,7 @@ def convolution(op: Operation) -> Shadow:
     if op["transposed"]:
         raise Abstain("it is transposed, which has no rule")
     op.note_extremes(source, weight)
-    zeros = op.constants(weight, lambda v: v == 0)
+    zeros = op.zeros(weight, times=source)
     live = torch.ones(weight.shape[2:], dtype=torch.bool, device=weight.device)
     if zeros is not None:
         live = live & ~zeros.all(1).all(0)

@@ -8,20 +8,7 @@ import torch
 from torch import Tensor
 
 from maskspec.auditing.trace.shadows import CONSTANT, Shadow, Shadows
-
-HIDING = -1e30
-"""A score this low absorbs any ordinary one, and softmax gives it exactly 0 beside one."""
-EXTREME = 1e12
-
-
-@dataclass
-class Context:
-    shadows: Shadows
-    extremes: bool = False
-    """A huge constant has reached a value that depends on the input, as in masking pads by id.
-
-    A whole row of scores may then be as low as the hidden ones, so only -inf still hides.
-    """
+from maskspec_spec.tolerance import EXTREME, HIDING
 
 
 @dataclass
@@ -29,7 +16,7 @@ class Operation:
     func: Any
     name: str
     arguments: dict[str, Any]
-    context: Context
+    shadows: Shadows
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments.get(name)
@@ -45,10 +32,9 @@ class Operation:
                     yield part
 
     def shadow(self, value: Any) -> Shadow:
-        shadows = self.context.shadows
         if isinstance(value, Tensor):
-            return shadows.read(value)
-        return torch.zeros(2, dtype=shadows.dtype, device="cpu")
+            return self.shadows.read(value)
+        return torch.zeros(2, dtype=self.shadows.dtype, device="cpu")
 
     def dense(self, tensor: Tensor) -> Shadow:
         return self.shadow(tensor).expand(2, *tensor.shape)
@@ -70,17 +56,23 @@ class Operation:
         found: Tensor = constant & test(unexpanded)
         return found if found.any() else None
 
+    def zeros(self, value: Any, times: Any) -> Tensor | None:
+        """Where `value` is a constant 0, which makes its product with `times` one too."""
+        if isinstance(times, Tensor) and times.untyped_storage() in self.shadows.unbounded:
+            return None
+        return self.constants(value, lambda v: v == 0)
+
     def hides(self, value: Any) -> Any:
-        return value == -torch.inf if self.context.extremes else _widened(value) <= HIDING
+        return value == -torch.inf if self.shadows.extremes else _widened(value) <= HIDING
 
     def note_extremes(self, *values: Any, reaching: Tensor | None = None) -> None:
-        for value in values if not self.context.extremes else ():
+        for value in values if not self.shadows.extremes else ():
             inexact = (
                 value.is_floating_point() if isinstance(value, Tensor) else type(value) is float
             )
             huge = self.constants(value, lambda v: abs(v) >= EXTREME) if inexact else None
             if huge is not None and (reaching is None or (huge & reaching).any()):
-                self.context.extremes = True
+                self.shadows.extremes = True
 
 
 def _widened(value: Any) -> Any:

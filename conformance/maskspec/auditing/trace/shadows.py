@@ -5,10 +5,9 @@ WEIGHT, or the latest input label. The second is the earliest input label, count
 top. Read through a tensor's own strides, it needs no rule for views or in-place writes.
 """
 
-from dataclasses import dataclass
 from functools import reduce
 from math import gcd
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -23,12 +22,8 @@ class Abstain(BaseException):
     """No proof. Not an Exception, so that a model's own `except` cannot swallow it."""
 
 
-@dataclass
-class _Cells:
-    labels: Tensor
-    """(2, blocks)."""
-    block: int
-    """How many bytes share a label. A step's features mostly do, which keeps shadows small."""
+_Cells = tuple[Tensor, int]
+"""(2, blocks) labels, and how many bytes share one. A step's features mostly do."""
 
 
 class Shadows:
@@ -38,6 +33,13 @@ class Shadows:
         self._cells: WeakKeyDictionary[UntypedStorage, _Cells] = WeakKeyDictionary()
         self.outsiders: list[ref[UntypedStorage]] = []
         """Storages that no traced operation made."""
+        self.unbounded: WeakSet[UntypedStorage] = WeakSet()
+        """Storages that an ordinary input can overflow. Zero times infinity is NaN, not zero."""
+        self.extremes = False
+        """A huge constant has reached a value that depends on the input, as in masking pads by id.
+
+        A whole row of scores may then be as low as the hidden ones, so only -inf still hides.
+        """
 
     def uniform(self, like: Tensor, latest: int, earliest: int = 0) -> Shadow:
         labels = torch.tensor([latest, earliest], dtype=self.dtype, device=like.device)
@@ -51,8 +53,9 @@ class Shadows:
         if storage not in self._cells:
             if not storage.resizable() and self._overlaps_known(storage):
                 raise Abstain("it reads a tensor's memory under another name, as DLPack does")
-            # Nothing but zeros is no mask. It is a gate or a statistic, and will not stay 0.
-            is_gate = tensor.is_floating_point() and not _whole(tensor).any()
+            # A tensor of zeros is taken for a gate, a statistic or a counter: it will not stay 0.
+            countable = tensor.dtype != torch.bool and tensor.numel() == 1
+            is_gate = (tensor.is_floating_point() or countable) and not _whole(tensor).any()
             is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) or is_gate
             self.fill(tensor, WEIGHT if is_weight else CONSTANT)
             if storage.resizable():  # One that is not comes from NumPy.
@@ -67,42 +70,42 @@ class Shadows:
         """Label the whole of a tensor's storage."""
         storage = tensor.untyped_storage()
         labels = self.uniform(tensor, latest, earliest).view(2, 1)
-        self._cells[storage] = _Cells(labels, max(storage.nbytes(), 1))
+        self._cells[storage] = labels, max(storage.nbytes(), 1)
 
     def read(self, tensor: Tensor) -> Shadow:
         if not tensor.numel():
             return self.uniform(tensor, CONSTANT)
-        cells = self._cells_of(tensor)
-        if cells.labels.shape[1] == 1:
-            return cells.labels.view(2, *[1] * tensor.ndim)
+        labels, block = self._cells_of(tensor)
+        if labels.shape[1] == 1:
+            return labels.view(2, *[1] * tensor.ndim)
         size = tensor.element_size()
         axes = [(n, stride * size) for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         offset = int(tensor.storage_offset()) * size
-        within = sum((n - 1) * stride for n, stride in axes if stride % cells.block)
-        if offset % cells.block + within + size > cells.block:
+        within = sum((n - 1) * stride for n, stride in axes if stride % block)
+        if offset % block + within + size > block:
             # Some element or axis straddles blocks: split them, as finely as this view needs.
-            coarse = [stride for n, stride in axes if n > 1 and stride > size]
-            block = gcd(cells.block, offset, *coarse)
-            within = sum((n - 1) * stride for n, stride in axes if stride % block)
-            self._refine(cells, block if within + size <= block else gcd(cells.block, size))
-        view = self._view(cells, axes, offset, size)
-        return view.amax(-1) if size > cells.block else view[..., 0]
+            finer = gcd(block, offset, *(stride for n, stride in axes if n > 1 and stride > size))
+            within = sum((n - 1) * stride for n, stride in axes if stride % finer)
+            block = finer if within + size <= finer else gcd(block, size)
+        view = self._view(tensor, block)
+        return view.amax(-1) if size > block else view[..., 0]
 
-    @staticmethod
-    def _view(cells: _Cells, axes: list[tuple[int, int]], offset: int, size: int) -> Tensor:
+    def _view(self, tensor: Tensor, block: int) -> Tensor:
         """(2, *shape, blocks of one element), with 1 for each axis that stays inside a block."""
-        block, labels = cells.block, cells.labels
-        shape = [n if stride and not stride % block else 1 for n, stride in axes]
-        strides = [stride // block for _, stride in axes]
+        labels, old_block = self._cells[tensor.untyped_storage()]
+        if block != old_block:
+            labels = labels.repeat_interleave(old_block // block, dim=1)
+            self._cells[tensor.untyped_storage()] = labels, block
+        size = tensor.element_size()
+        strides = [stride * size for stride in tensor.stride()]
+        shape = [
+            n if s and not s % block else 1 for n, s in zip(tensor.shape, strides, strict=True)
+        ]
         return labels.as_strided(
-            (2, *shape, max(size // block, 1)), (labels.shape[1], *strides, 1), offset // block
+            (2, *shape, max(size // block, 1)),
+            (labels.shape[1], *(stride // block for stride in strides), 1),
+            int(tensor.storage_offset()) * size // block,
         )
-
-    @staticmethod
-    def _refine(cells: _Cells, block: int) -> None:
-        if block != cells.block:
-            cells.labels = cells.labels.repeat_interleave(cells.block // block, dim=1)
-            cells.block = block
 
     def write(self, tensor: Tensor, shadow: Shadow) -> None:
         """Label a tensor's own elements. `shadow` must broadcast to it."""
@@ -119,14 +122,12 @@ class Shadows:
                     break
                 size, shape[axis] = size * shape[axis], 1
             labels = shadow.expand(2, *shape).clone(memory_format=torch.contiguous_format)
-            self._cells[storage] = _Cells(labels.view(2, -1), size)
+            self._cells[storage] = labels.view(2, -1), size
             return
         if not self.knows(tensor):  # A new tensor with gaps between its elements.
             self.fill(tensor, self.top, self.top)
-        cells, shadow = self._cells[storage], shadow.clone()
-        self._refine(cells, gcd(cells.block, size))
-        axes = [(n, stride * size) for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-        self._view(cells, axes, int(tensor.storage_offset()) * size, size).copy_(shadow[..., None])
+        values = shadow.clone()[..., None]
+        self._view(tensor, gcd(self._cells[storage][1], size)).copy_(values)
 
 
 def _whole(tensor: Tensor) -> Tensor:

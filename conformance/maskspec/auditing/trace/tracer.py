@@ -1,22 +1,22 @@
 """Running a call under the rules. Whatever they do not cover ends the attempt."""
 
-import traceback
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
 from maskspec.auditing import private
 from maskspec.auditing.trace import elementwise, mixing  # noqa: F401  (they fill RULES)
-from maskspec.auditing.trace.operation import RULES, Context, Operation
+from maskspec.auditing.trace.operation import RULES, Operation
 from maskspec.auditing.trace.shadows import (
     CONSTANT,
+    FIRST_INPUT,
     WEIGHT,
     Abstain,
     Shadow,
@@ -24,17 +24,15 @@ from maskspec.auditing.trace.shadows import (
     joined,
     overall,
 )
-from maskspec.targets import is_ours, short_path
+from maskspec.targets import calling_line
 from maskspec_spec.floats import Array
-
-Watch = Callable[[list[Shadow], Shadow], None]
-"""Is told the input shadows and first output shadow of each operation, but for selections."""
 
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "zero")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _DRAWS = ("rand_like", "randn_like", "randint_like", "normal", "uniform", "bernoulli", "random")
 _SAME_STORAGE = ("_unsafe_view", "lift_fresh", "unsafe_split", "unsafe_split_with_sizes")
-_SELECTIONS = ("index", "index_select", "gather")
+_OVERFLOW = ("exp", "exp2", "expm1", "sinh", "cosh")
+_BOUNDED = ("sigmoid", "tanh", "clamp", "clamp_max", "minimum", "nan_to_num", "reciprocal")
 # x * 0 counts as a constant, but its sign is x's.
 _READ_THE_SIGN_OF_ZERO = ("copysign", "signbit", "atan2", "angle")
 _LEAVE_TORCH = frozenset(
@@ -46,27 +44,28 @@ _LEAVE_TORCH = frozenset(
 # These read tensors inside Python lists, or index tensors, without dispatching.
 _READ_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__")
 _READ_INDEX_TENSORS = ("tensor_split", "_pack_padded_sequence", "_pad_packed_sequence")
+# Neither mode sees into these. Futures, queues, events and new threads all enter a Condition.
+_UNSEEN_WORK = (
+    (torch.jit.ScriptFunction, "__call__", "TorchScript cannot be traced"),
+    (torch.ScriptMethod, "__call__", "TorchScript cannot be traced"),
+    (threading.Condition, "__enter__", "it hands work to another thread"),
+)
 
 
-def calling_line() -> str:
-    """The innermost line that is neither torch's nor ours."""
-    library = str(Path(torch.__file__).parent)
-    for frame, line in traceback.walk_stack(None):
-        name = frame.f_code.co_filename
-        if not name.startswith(library) and not is_ours(name):
-            return f"{short_path(name)}:{line}"
-    return "an unknown line"
+def _holds_objects(value: Any) -> bool:
+    """Whether torch would read this as a sequence that may have tensors in it."""
+    if isinstance(value, np.ndarray):
+        return bool(value.dtype == object)
+    is_sequence = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    return is_sequence and not isinstance(value, Tensor | str | bytes | range | type)
 
 
-class Tracer(TorchFunctionMode):
-    """Labels go up to `top`. As a function mode it sees values leave torch."""
+class Tracer:
+    """Labels go up to `top`."""
 
-    def __init__(self, top: int, watch: Watch | None = None) -> None:
-        super().__init__()
+    def __init__(self, top: int) -> None:
         self.shadows = Shadows(top + 1)
-        self._context = Context(self.shadows)
         self._operations = private.OperationMode(self._handle)
-        self._watch = watch
         self._busy = False
         self._abstained: Abstain | None = None
 
@@ -78,15 +77,15 @@ class Tracer(TorchFunctionMode):
 
     def interval(self, output: Tensor, axes: int = 2) -> tuple[Array, Array]:
         """The earliest and latest label along the leading axes. A constant's is empty."""
+        if not isinstance(output, Tensor) or not self.shadows.knows(output):
+            raise Abstain("its output was not made by traced operations")
         shadow = self.shadows.read(output)
         shadow = shadow.reshape(*shadow.shape[: axes + 1], -1).amax(-1)
         latest, earliest = shadow.expand(2, *output.shape[:axes]).long().numpy(force=True)
         return self.shadows.top - earliest, latest
 
-    def run(self, call: Callable[[], Any], modules: Iterable[nn.Module] = ()) -> Tensor:
+    def run(self, call: Callable[[], Any], modules: Iterable[nn.Module] = ()) -> Any:
         for module in modules:
-            if isinstance(module, torch.jit.ScriptModule):
-                raise Abstain("TorchScript cannot be traced")
             for weight in module.parameters(recurse=False):
                 self.shadows.fill(weight, WEIGHT)
         with ExitStack() as stack:
@@ -96,13 +95,14 @@ class Tracer(TorchFunctionMode):
                     setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled
                 )
                 torch.backends.cudnn.enabled = False
-            stack.enter_context(self)
+            for owner, name, why in _UNSEEN_WORK:
+                noticing = self._noticing(getattr(owner, name), why)
+                stack.enter_context(patch.object(owner, name, noticing))
+            stack.enter_context(private.FunctionMode(self._handle_function))
             stack.enter_context(self._operations)
             output = call()
         if self._abstained:
             raise self._abstained
-        if not isinstance(output, Tensor) or not self.shadows.knows(output):
-            raise Abstain("its output was not made by traced operations")
         # What no operation made must be the model's own, and so must outlive the call.
         if any(outsider() is None for outsider in self.shadows.outsiders):
             raise Abstain("it uses a tensor that another thread or an extension made")
@@ -112,13 +112,24 @@ class Tracer(TorchFunctionMode):
         self._abstained = self._abstained or Abstain(f"{what} at {calling_line()}: {why}")
         return self._abstained
 
+    def _noticing(self, method: Callable[..., Any], why: str) -> Callable[..., Any]:
+        tracing = threading.get_ident()
+
+        def noticed(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == tracing and not self._busy:
+                self._abstain("a call", why)
+            return method(*args, **kwargs)
+
+        return noticed
+
     def _varies(self, value: Any) -> bool:
-        if isinstance(value, list | tuple):
+        if _holds_objects(value):
             return any(map(self._varies, value))
         return isinstance(value, Tensor) and bool(self.shadows.read(value)[0].any())
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+    def _handle_function(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Sees values leave torch without an operation."""
+        name = getattr(func, "__name__", "")
         leaving: Any = ()
         if name in _LEAVE_TORCH:
             leaving = args
@@ -126,7 +137,7 @@ class Tracer(TorchFunctionMode):
             parts = [*args, *kwargs.values()]
             if name.endswith("item__") and isinstance(args[1], tuple):
                 parts[1:2] = args[1]
-            leaving = [part for part in parts if isinstance(part, list | tuple)]
+            leaving = list(filter(_holds_objects, parts))
         elif name in _READ_INDEX_TENSORS:
             leaving = [*args[1:], *kwargs.values()]
         if leaving and not self._busy:
@@ -143,7 +154,7 @@ class Tracer(TorchFunctionMode):
         if self._busy:
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__.removesuffix("_")
-        op = Operation(func, name, private.bound_arguments(func, args, kwargs), self._context)
+        op = Operation(func, name, private.bound_arguments(func, args, kwargs), self.shadows)
         self._busy = True
         try:
             result = self._apply(op, args, kwargs)
@@ -178,6 +189,7 @@ class Tracer(TorchFunctionMode):
         labels = self._labels(op, inputs)
         if labels is None:
             return NotImplemented
+        overflows = self._overflows(op, inputs)
         result = func(*args, **kwargs)
         outputs = result if isinstance(result, list | tuple) else [result]
         in_place = private.written_names(func)
@@ -187,11 +199,23 @@ class Tracer(TorchFunctionMode):
                 if in_place and not output.untyped_storage().resizable() and shadow.any():
                     raise Abstain("it writes to memory that NumPy can read")
                 shadows.write(output, shadow.to(output.device))
+                if overflows and output.is_floating_point():
+                    shadows.unbounded.add(output.untyped_storage())
             elif shadow.any() and (output is not None or in_place):
                 raise Abstain("a value of the input or the weights reaches Python")
-        if self._watch and inputs and op.name not in _SELECTIONS:
-            self._watch(inputs, each[0])
         return result
+
+    def _overflows(self, op: Operation, inputs: list[Shadow]) -> bool:
+        """Whether this is an exponential of the input, or passes one on element by element."""
+        if op.name in _OVERFLOW:
+            return bool(inputs[0][0].max() >= FIRST_INPUT)
+        passes_on = op.name == "_to_copy" or torch.Tag.pointwise in op.func.tags
+        storages = (tensor.untyped_storage() for tensor in op.tensors())
+        return (
+            passes_on
+            and op.name not in _BOUNDED
+            and any(s in self.shadows.unbounded for s in storages)
+        )
 
     def _labels(self, op: Operation, inputs: list[Shadow]) -> Shadow | tuple[Shadow, ...] | None:
         def scalar(latest: int, earliest: int = 0) -> Shadow:

@@ -1,16 +1,17 @@
 """From the arguments of `check` to a subject, and the setup that its cases are built for."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from maskspec import targets
 from maskspec.arrays import ARRAYS, Arrays
-from maskspec.checking.subject import Function
+from maskspec.checking.subject import call
 from maskspec.foreign.child import Child
-from maskspec_spec.cases import Layout
-from maskspec_spec.contracts import Contract
-from maskspec_spec.conventions import Options, default_dtypes, fill_value
+from maskspec_spec.cases import Layout, Subject
+from maskspec_spec.contract import Contract
+from maskspec_spec.conventions import Options, fill_value
 from maskspec_spec.errors import SetupError, check_choice
 from maskspec_spec.floats import FLOATS
 from maskspec_strategies.hardware import present_devices
@@ -38,7 +39,7 @@ def prepared(
     dtypes: Sequence[str] | None,
     devices: Sequence[str] | None,
     layouts: Sequence[Layout] | None,
-) -> tuple[Function, Setup]:
+) -> tuple[Subject, Setup]:
     kind: Any = arrays or contract.arrays
     check_choice("arrays", kind, ARRAYS)
     if kind == "jax" and not find_spec("jax"):
@@ -47,10 +48,10 @@ def prepared(
     if kind != "torch" and takes.get("device", NO_DEFAULT) is not NO_DEFAULT:
         del takes["device"]
 
-    usual = default_dtypes(contract.name, options)
+    usual = contract.default_dtypes(options)
     native = _NATIVE_FLOATS[kind]
     for dtype in dtypes or ():
-        wider = ("bool", "uint8", "int32", "int64") * (usual == ["bool"])
+        wider = ("bool", "uint8", "int32", "int64") if usual == ["bool"] else ()
         check_choice(f"with arrays={kind!r}, each of dtypes", dtype, (*native, *wider))
         if options.form == "additive":
             fill_value(options.fill, dtype)
@@ -69,7 +70,9 @@ def prepared(
         gradients=options.gradients and kind == "torch",
     )
     has_meta_device = kind == "torch" and "meta" in (devices or ["meta"])
-    return Function(fn, contract, kind, has_meta_device, not isinstance(fn, Child)), setup
+    return Subject(
+        partial(call, fn, contract, kind), not isinstance(fn, Child), has_meta_device
+    ), setup
 
 
 def _real_devices(asked: Sequence[str] | None, arrays: Arrays) -> list[str]:

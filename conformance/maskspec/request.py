@@ -1,23 +1,53 @@
 """What was asked of `check` or `audit`, and the report that answers it."""
 
 import shlex
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
+from typing import Any
 
 from maskspec import targets
-from maskspec.reporting.report import ConformanceError, Report
-from maskspec.reporting.verdict import Tally, selected_laws, verdict
-from maskspec_spec.errors import SetupError, check_count
+from maskspec.evidence import Evidence
+from maskspec.reporting.report import ConformanceError, Counterexample, Report
+from maskspec.reporting.verdict import verdict
+from maskspec_spec.errors import SetupError, check_count, unknown
+from maskspec_spec.law import Law
+from maskspec_spec.laws import laws_of
 
-_FLAGS = {"laws": "law", "dtypes": "dtype", "devices": "device", "layouts": "layout"}
+SECONDS = 3600
+"""The default limit. It is there to end a run that would never finish, not to plan one."""
+_QUIET_SECONDS = 5
+_FLAGS = {
+    "laws": "law",
+    "dtypes": "dtype",
+    "devices": "device",
+    "layouts": "layout",
+    "modes": "mode",
+}
+
+
+def selected_laws(
+    contract: str, laws: Iterable[str] | None, accept: Mapping[str, str] | None
+) -> list[Law[Any]]:
+    known = {law.id: law for law in laws_of(contract)}
+    if isinstance(laws, str) or not isinstance(accept, Mapping | None):
+        raise SetupError("write laws=[id, ...] and accept={id: reason}")
+    wanted = list(known if laws is None else laws)
+    for law_id in (*wanted, *(accept or {})):
+        if law_id not in known:
+            raise unknown(f"{contract} law", law_id, known)
+    for law_id, reason in (accept or {}).items():
+        if not isinstance(reason, str) or not reason.strip():
+            raise SetupError(f"give a reason for accepting {law_id}")
+    return [law for law in known.values() if law.id in wanted]
 
 
 @dataclass
 class Request:
     """Making one checks the arguments that `check` and `audit` share."""
 
-    fn: object
+    fn: Any
     contract: str
     raises: bool
     seed: int
@@ -25,6 +55,7 @@ class Request:
     law_ids: Iterable[str] | None
     accept: Mapping[str, str] | None
     started: float = field(default_factory=monotonic)
+    _last_shown: float = field(default_factory=monotonic)
 
     def __post_init__(self) -> None:
         if not isinstance(self.law_ids, str | None):
@@ -38,12 +69,25 @@ class Request:
         ):
             raise SetupError(f"seconds must be a positive number, not {self.seconds!r}")
 
-    def accepts(self, law_id: str) -> bool:
-        return law_id in (self.accept or {})
+    def failures(self, evidence: Iterable[Evidence]) -> list[tuple[Law[Any], Evidence]]:
+        """Each law that failed, the most telling first, and waived ones last."""
+        failed = {each.law: each for each in evidence if each.outcome == "failed"}
+        broken = [(law, failed[law.id]) for law in laws_of(self.contract) if law.id in failed]
+        return sorted(broken, key=lambda pair: pair[0].id in (self.accept or {}))
+
+    def tick(self, doing: str) -> None:
+        """Before each piece of work: raise TimeoutError past the limit, and show progress."""
+        now, limit = monotonic(), self.seconds or SECONDS
+        if now - self.started > limit:
+            raise TimeoutError(f"it reached the limit of {limit:g} s before {doing}: raise seconds")
+        if now - self._last_shown > _QUIET_SECONDS:
+            self._last_shown = now
+            print(f"after {now - self.started:.0f} s: {doing}", file=sys.stderr, flush=True)
 
     def answer(
         self,
-        tallies: Iterable[Tally],
+        evidence: Sequence[Evidence],
+        counterexamples: Mapping[str, Counterexample],
         *,
         declared: Mapping[str, object],
         command: Sequence[str] | None,
@@ -54,7 +98,12 @@ class Request:
     ) -> Report:
         """`command` starts the replay line, or `call` does if no command can name the subject."""
         __tracebackhide__ = True
-        status, results = verdict(tallies, self.accept)
+        shown = {law.id for law in self.laws} | counterexamples.keys()
+        laws = [law for law in laws_of(self.contract) if law.id in shown]
+        status, results = verdict(laws, evidence, list(self.law_ids or ()), self.accept)
+        for law_id, found in counterexamples.items():
+            reason = found.message if results[law_id].status == "failed" else results[law_id].reason
+            results[law_id] = replace(results[law_id], reason=reason, counterexample=found)
         stated = {name: value for name, value in declared.items() if value is not None}
         effort = {"seconds": self.seconds, "laws": self.law_ids, "accept": self.accept}
         again = (

@@ -1,0 +1,155 @@
+"""The conditions that a model is run under. Each is there for leaks that the others hide."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from maskspec.auditing import rewrites
+from maskspec.auditing.isolation import Isolation
+from maskspec.auditing.private import FunctionMode
+from maskspec_spec.floats import epsilon
+
+_JITTER = 0.1
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    around_call: Callable[[str], AbstractContextManager[object]] = field(
+        default=nullcontext, compare=False
+    )
+    """Is given the type of the model's device, and entered for each call."""
+    prepare: Callable[[Isolation], None] | None = field(default=None, compare=False)
+    """Changes the modules, or the stand-ins for their tensors, before the first call."""
+    alters: bool = False
+    """It keeps the model's code paths, so a proof of the unaltered model covers it."""
+    scale: float = 1
+    """How much larger it makes the weights."""
+
+
+Conditions = tuple[Condition, ...]
+
+
+def named(conditions: Conditions) -> str:
+    return ", ".join(condition.name for condition in conditions)
+
+
+def _set_mode(training: bool, isolation: Isolation) -> None:
+    for root in isolation.roots:
+        try:
+            root.train(training)
+        except Exception:  # Some models override train() with their training loop.
+            for part in root.modules():
+                part.training = training
+
+
+EVAL = Condition("eval", prepare=partial(_set_mode, False))
+TRAIN = Condition("train", prepare=partial(_set_mode, True))
+AS_FOUND = Condition("as_found")
+MODES = {mode.name: mode for mode in (EVAL, TRAIN, AS_FOUND)}
+
+
+def _freeze(isolation: Isolation) -> None:
+    for weight in isolation.weights:
+        if type(weight) is nn.Parameter:  # Other kinds have no stand-in.
+            weight.requires_grad_(False)
+
+
+NO_GRADIENTS = Condition("no gradients", lambda _: torch.no_grad())
+GRADIENTS = Condition("gradients on", lambda _: torch.enable_grad())
+FROZEN = Condition("gradients on but weights frozen", lambda _: torch.enable_grad(), _freeze)
+"""For a model that has no backward pass, or that turns its output into a NumPy array."""
+COMPILED = Condition("compiled")
+"""Without it, compiled code runs eagerly, since each other condition would compile it anew."""
+
+
+@contextmanager
+def _in_float64(_: str) -> Iterator[None]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with FunctionMode(rewrites.in_float64):
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+FLOAT64 = Condition("float64", _in_float64, alters=True)
+"""A leak of 1e-6 then stands far above rounding."""
+NO_DROPOUT = Condition("no dropout", lambda _: FunctionMode(rewrites.without_dropout), alters=True)
+"""Calls of other shapes draw other dropout masks, whatever the seed."""
+STEADY_DRAWS = Condition("steady draws", lambda _: FunctionMode(rewrites.steadily), alters=True)
+"""For draws that depend on the input, as those of dropout inside routed experts do."""
+
+
+def _learnable(isolation: Isolation) -> list[Tensor]:
+    """Beside trained weights, a frozen one is a table or a mask."""
+    floats = [t for t, _ in isolation.stand_ins if t.is_floating_point() and t.numel()]
+    trained = [tensor for tensor in floats if tensor.requires_grad]
+    return trained or [tensor for tensor in floats if isinstance(tensor, nn.Parameter)]
+
+
+def _jitter(sign: int, isolation: Isolation) -> None:
+    """Move what only initialisation holds in place: a constant tensor, or a trained zero."""
+    generator = torch.Generator().manual_seed(0)
+    tables = [module for module in isolation.modules if isinstance(module, nn.Embedding)]
+    pad_rows = {id(table.weight): table.padding_idx for table in tables}
+    for weight in _learnable(isolation):
+        low, high = weight.aminmax()
+        if low == high or (weight.requires_grad and weight.count_nonzero() < weight.numel()):
+            still = weight == (low if low == high else 0)
+            if (pad_row := pad_rows.get(id(weight))) is not None:
+                still[pad_row] = False
+            noise = torch.randn(int(still.sum()), generator=generator, device="cpu")
+            weight[still] += sign * _JITTER * noise.to(weight)
+
+
+JITTERED = Condition("constant weights jittered", prepare=partial(_jitter, 1), alters=True)
+"""Zero-initialised gates hide a missing mask."""
+JITTERED_BACK = Condition(
+    "constant weights jittered back", prepare=partial(_jitter, -1), alters=True
+)
+"""A clamped gate opens only one way."""
+
+
+def scaled(factor: float) -> Condition:
+    """Peaked attention beats a weak fill, and changes what top-k keeps."""
+
+    def scale(isolation: Isolation) -> None:
+        for weight in _learnable(isolation):
+            if weight.ndim > 1 and weight.flatten()[:4096].frac().any():  # Not a mask of 0 and 1.
+                weight *= factor
+
+    return Condition(f"matrices scaled by {factor:g}", prepare=scale, alters=True, scale=factor)
+
+
+PEAKED = Condition("matrices scaled until attention is peaked", alters=True, scale=12)
+"""Stands for `scaled` by a factor that depends on the model."""
+
+
+def nudged(dtype: str, tables_too: bool) -> Condition:
+    """Move each weight by one rounding step, to show how far rounding alone moves the output."""
+
+    def nudge(isolation: Isolation) -> None:
+        generator, learnable = torch.Generator().manual_seed(1), set(map(id, _learnable(isolation)))
+        for tensor, own_dtype in isolation.stand_ins:
+            cells = tensor.shape[-1:] if tensor.numel() > 2**20 else tensor.shape
+            signs = torch.randint(-1, 2, cells, generator=generator, device="cpu").to(tensor)
+            if id(tensor) in learnable:
+                tensor *= 1 + signs * max(epsilon(dtype), torch.finfo(tensor.dtype).eps)
+            elif tables_too and tensor.is_floating_point() and all(tensor.stride()):
+                # Whole numbers in a table are a mask or a fill, and are exact.
+                tensor *= 1 + signs * (tensor != tensor.round()) * torch.finfo(own_dtype).eps
+
+    return Condition(f"nudged in {dtype} {tables_too}", prepare=nudge, alters=True)
+
+
+EXTRA = [Condition("bfloat16 autocast", lambda device: torch.autocast(device, torch.bfloat16))]
+"""Other ways that people run a torch model. Each is traced and edited at the first and last length.
+
+A model need not support them: the report says if one did not run.
+"""

@@ -1,0 +1,204 @@
+"""From each failure of a model to the smallest, and to the words and pictures that show it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from maskspec import engine
+from maskspec.auditing.comparison import Gap, gap_between, outcome_of, second_call
+from maskspec.auditing.conditions import named
+from maskspec.auditing.crossing import crossing
+from maskspec.auditing.model import Model
+from maskspec.evidence import Evidence
+from maskspec.reporting.pictures import cropped, listed
+from maskspec.reporting.report import Counterexample, Picture
+from maskspec_spec.floats import Array
+from maskspec_spec.law import Law, NoEvidence, Violation
+from maskspec_spec.models import Batch, Experiment, ModelCase
+from maskspec_strategies.model_cases import model_case
+from maskspec_strategies.picking import Edge, Pick
+
+Cell = tuple[str, int, int]
+"""A stream, a row and a step."""
+Narrowed = tuple[ModelCase, int, int]
+"""A case with one cut, how many cells of its edits are changed, and how many of those differ."""
+
+_MAP_STEPS = 8
+_EVERY_CELL = 2**20
+
+
+def counterexample(
+    model: Model, name: str, law: Law[Any], failure: Evidence, attempts: int, in_full: bool
+) -> Counterexample:
+    """Shrinking tries at most `attempts` cases. `in_full` adds the map, which takes more calls."""
+    found: Gap = failure.detail
+    original, budget = found.experiment.first, iter(range(attempts, 0, -1))
+
+    def build(pick: Pick) -> Narrowed:
+        case = model_case(pick, model.interface, max(original.length, failure.size))
+        cuts = [pick.integer("column", 0, len(case.columns) - 1)] if law.by_cuts else [0]
+        cells = case.batch.valid.size * len(case.batch.values)
+        case = replace(case, cuts=cuts, single_steps=failure.case["single steps"][0])
+        return case, pick.integer("changed", 1, cells), pick.integer("differing", 1, cells)
+
+    def judge(narrowed: Narrowed, *_: object) -> Iterator[Evidence]:
+        case = narrowed[0]
+        with suppress(NoEvidence):
+            if law.dependency:
+                law.dependency(case)
+            for experiment in law.judge(case):
+                if gap := _gap_again(model, _part(experiment, *narrowed[1:]), found, case.seed):
+                    yield Evidence(law.id, "failed", size=case.batch.length, detail=(gap, case))
+                    return
+
+    def shorter(length: int) -> list[Edge]:
+        columns = range(length) if law.by_cuts else [0]
+        edges: list[Edge] = [{**start.case, "length": length, "column": n} for n in columns]
+        return edges if model.interface.allows(length) else []
+
+    whole = {"changed": _EVERY_CELL, "differing": _EVERY_CELL}
+    start = replace(failure, case={**failure.case, **whole})
+    best = engine.smallest(start, law, build, judge, shorter, lambda _: bool(next(budget, 0)))
+    first_case = engine.cases(build, [start.case], 0)[0][1][0]
+    gap, case = (found, first_case) if best is start else best.detail
+    details, pictures = _details(model, gap, case), []
+    if not gap.message:
+        with suppress(Violation, NoEvidence):
+            details |= crossing(model, case, gap)
+            pictures = _map(model, first_case, found, gap) if in_full else []
+    batch = gap.experiment.first
+    call = f"{name} on {_counted(len(batch.valid), 'row')} of {_counted(batch.length, 'step')}"
+    message = gap.message or _message(model, gap)
+    return Counterexample(message, call, _inputs(gap.experiment), pictures, details, batch.length)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _changed(experiment: Experiment) -> list[Cell]:
+    """The cells that an edit changes, the earliest first."""
+    cells = []
+    for name, old in () if experiment.change else experiment.first.values.items():
+        new = experiment.second.values[name]
+        differs = ((old != new) & ((old == old) | (new == new))).reshape(*old.shape[:2], -1)
+        cells += [(name, int(row), int(step)) for row, step in np.argwhere(differs.any(axis=2))]
+    return sorted(cells, key=lambda cell: cell[2])
+
+
+def _part(experiment: Experiment, changed: int, differing: int) -> Experiment:
+    """An edit of its first `changed` cells, of which all but the last few are in both calls."""
+    cells = _changed(experiment)[:changed]
+
+    def with_edits(some: Sequence[Cell]) -> Batch:
+        values = {name: stream.copy() for name, stream in experiment.first.values.items()}
+        for name, row, step in some:
+            values[name][row, step] = experiment.second.values[name][row, step]
+        return replace(experiment.first, values=values)
+
+    if not cells:
+        return experiment
+    return replace(experiment, first=with_edits(cells[:-differing]), second=with_edits(cells))
+
+
+def _gap_again(model: Model, experiment: Experiment, found: Gap, seed: int) -> Gap | None:
+    """The noise has been measured once, so a smaller case need only pass the same threshold."""
+    conditions = found.conditions
+    if bool(experiment.change) != bool(found.experiment.change) or experiment.needs_align:
+        return None
+    baseline = lru_cache(1)(lambda batch, under: model.run(batch, under, seed))
+    with suppress(Violation, NoEvidence):
+        if found.message or not experiment.judged.any():
+            gap = outcome_of(model, baseline, experiment, conditions, seed)[1]
+            return gap if isinstance(gap, Gap) else None
+        first, second = (
+            baseline(experiment.first, conditions),
+            second_call(model, experiment, conditions, seed),
+        )
+        gap = replace(gap_between(model, first, second, experiment), conditions=conditions)
+        return gap if gap.size > found.threshold else None
+    return None
+
+
+def _inputs(experiment: Experiment) -> dict[str, str]:
+    first, inputs = experiment.first, {}
+    edited = {cell[0] for cell in _changed(experiment)}
+    for stream, values in first.values.items():
+        inputs[stream] = listed(values)
+        if stream in edited:
+            inputs[f"{stream}'"] = listed(experiment.second.values[stream])
+    if not first.valid.all():
+        inputs["valid"] = listed(first.valid)
+    if first.segment_ids.any():
+        inputs["documents"] = listed(first.segment_ids)
+    return inputs
+
+
+def _details(model: Model, gap: Gap, case: ModelCase) -> dict[str, str]:
+    (row, column, feature), batch = gap.cell, gap.experiment.first
+    step = model.interface.output_steps(batch.length)[column]
+    where = f"row {row}, step {step}, feature {feature}"
+    if gap.path not in ("", "output"):
+        where += f" of {gap.path}"
+    under = named(gap.conditions) if model.arrays == "torch" else f"{model.arrays} arrays"
+    if batch.omitted:
+        under += f", without {' and '.join(sorted(batch.omitted))}"
+    return {
+        "outputs": f"{gap.values[0]:.12g} then {gap.values[1]:.12g}, at {where}",
+        "under": under,
+    }
+
+
+def _message(model: Model, gap: Gap) -> str:
+    experiment, (row, column, _) = gap.experiment, gap.cell
+    step = model.interface.output_steps(experiment.first.length)[column]
+    victim = f"the prediction for step {step}"
+    if len(experiment.first.valid) > 1:
+        victim += f" of row {row}"
+    if not (cells := _changed(experiment)):
+        return f"{victim} changes when {experiment.change}"
+    stream, source_row, source = cells[0]
+    never = model.interface.streams[stream].see == "never"
+    what = "which it may never read" if never else experiment.culprit
+    if source_row != row:
+        what += f" (row {source_row})"
+    if len(cells) > 1:
+        what += f", or one of {len(cells) - 1} other changed cells"
+    return f"{victim} depends on {stream}[{source}], {what}"
+
+
+def _map(model: Model, case: ModelCase, found: Gap, smallest: Gap) -> list[Picture]:
+    """Which outputs move with which steps of the guilty stream, near the leak as first found."""
+    cells, row, batch = _changed(smallest.experiment), found.cell[0], case.batch
+    if not cells or cells[0][1] != smallest.cell[0]:
+        return []
+    stream, _, step = cells[0]
+    outputs, inputs = _around(smallest.cell[1], len(case.columns)), _around(step, batch.length)
+    first = model.run(batch, found.conditions, case.seed)
+    may_read = case.sight() & case.within_documents()
+    moves, allowed = np.zeros((2, len(outputs), len(inputs)), bool)
+    for place, source in enumerate(inputs):
+        cell = {stream: (batch.steps == source) & case.in_row(row)}
+        edit = case.edit(cell, case.real, "")
+        second = model.run(edit.second, found.conditions, case.seed)
+        allowed[:, place] = may_read.readers(cell)[row, outputs] & batch.valid[row, source]
+        for line, column in enumerate(outputs):
+            one = replace(edit, judged=(case.columns == column) & case.in_row(row))
+            moves[line, place] = gap_between(model, first, second, one).size > found.threshold
+    allowed |= ~case.real[row, outputs, None]
+    steps = case.output_steps[outputs]
+    caption = f"outputs {steps[0]}-{steps[-1]} down, {stream}[{inputs[0]}-{inputs[-1]}] across"
+    caption += f", in a run of {batch.length} steps"
+    return [
+        replace(cropped(title, grid, moves & ~allowed, _MAP_STEPS, ".#"), caption=caption)
+        for title, grid in (("may depend", allowed), ("depends", moves))
+    ]
+
+
+def _around(step: int, length: int) -> Array:
+    start = max(0, min(step - _MAP_STEPS // 2, length - _MAP_STEPS))
+    return np.arange(start, min(start + _MAP_STEPS, length))

@@ -1,0 +1,72 @@
+"""Judging one call of a function by every law."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from maskspec.engine import Judge
+from maskspec.evidence import Evidence
+from maskspec.randomness import reseed
+from maskspec.request import Request
+from maskspec_spec.cases import Case, Subject
+from maskspec_spec.contracts import contract_named
+from maskspec_spec.law import Law, NoEvidence, Rank, Violation
+from maskspec_spec.laws import laws_of
+from maskspec_spec.trial import Trial
+from maskspec_strategies.recipe import Setup
+
+
+def with_gate(request: Request) -> list[Law[Any]]:
+    """That a subject returns is judged even when not selected, so that a crash never passes."""
+    laws = laws_of(request.contract)
+    return [law for law in laws if law.rank == Rank.GATE or law in request.laws]
+
+
+def _applies(law: Law[Any], setup: Setup) -> bool:
+    built_in = getattr(setup.options, law.needs or "", None) is not None
+    return law.needs is None or law.needs in setup.takes or built_in
+
+
+def judge_for(request: Request, subject: Subject, setup: Setup) -> Judge[Case]:
+    contract = contract_named(request.contract)
+
+    def judge(case: Case, laws: Sequence[Law[Any]], earlier: object) -> Iterator[Evidence]:
+        trial = Trial(contract, setup.options, subject, case)
+        evidence = partial(Evidence, size=trial.size)
+        request.tick(f"a case of size {trial.size}")
+        reseed(request.seed)
+        try:
+            _ = trial.results
+        except Violation as crash:
+            for gate in (law for law in laws if law.rank == Rank.GATE):
+                yield evidence(gate.id, "failed", str(crash), detail=(trial, crash))
+            return
+        except NoEvidence as breakdown:
+            yield from (Evidence(law.id, "unsure", str(breakdown)) for law in laws)
+            return
+        for law in laws:
+            try:
+                if not _applies(law, setup):
+                    raise NoEvidence(f"{request.name} takes no {law.needs}")
+                law.judge(trial)
+            except NoEvidence as lack:
+                yield evidence(law.id, "not applicable", str(lack))
+            except Violation as violation:
+                yield evidence(law.id, "failed", str(violation), detail=(trial, violation))
+            else:
+                yield evidence(law.id, "held")
+
+    return judge
+
+
+def gaps_left_by_crashes(
+    request: Request, setup: Setup, evidence: Sequence[Evidence]
+) -> Iterator[Evidence]:
+    """A waived crash must not let the laws that it kept from running pass unjudged."""
+    crashes = [law for law, _ in request.failures(evidence) if law.rank == Rank.GATE]
+    waived = all(law.id in (request.accept or {}) for law in crashes)
+    reached = {each.law for each in evidence}
+    for law in request.laws if crashes else ():
+        if _applies(law, setup) and (law.rank == Rank.CAUSE or law.id not in reached):
+            reason = "no case that could judge it gave a result"
+            yield Evidence(law.id, "nothing judged" if waived else "untried", reason)

@@ -1,0 +1,36 @@
+"""What one case showed about one law."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Outcome = Literal[
+    "held",
+    "failed",
+    "proved",  # A trace rules out what the law's dependency forbids.
+    "unproved",  # A trace does not.
+    "rounding",  # It held, but for a difference that a dtype coarser than float64 may explain.
+    "rounding in float64",
+    "unsure",  # The law applies, and the case cannot be read either way.
+    "unsteady",  # Unsure, because equal calls differ.
+    "nothing judged",  # The law applies, but no output is about a step that it could judge.
+    "not applicable",
+    "untried",  # Something that we changed did not run. The report says so.
+]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    law: str
+    outcome: Outcome
+    reason: str = ""
+    condition: str = ""
+    size: int = 0
+    case: Mapping[str, Any] = field(default_factory=dict)
+    """The choices that build the case again."""
+    detail: Any = None
+    """What failed."""
+    place: Hashable = None
+    """For a model, the trace or the sweep that this belongs to."""
+    columns: tuple[int, ...] = ()
+    """The output columns that the trace left open, or that the sweep tried."""

@@ -1,0 +1,66 @@
+"""Every threshold that a verdict rests on, with its reason. Errors are relative."""
+
+from maskspec_spec.floats import epsilon
+
+
+def softmax_error(dtype: str) -> float:
+    """What a correct attention or loss may differ from the oracle by.
+
+    float64 gets no less than float32, because many kernels take their softmax in float32.
+    """
+    return max(8 * epsilon(dtype), 1e-4)
+
+
+def rounding_floor(dtype: str, *, reshaped: bool = False, moved: bool = False) -> float:
+    """The difference between two calls of a model that rounding may always explain.
+
+    Calls of other shapes sum in another order. Steps that have moved also read other rows of
+    position tables, which are often made in float32 whatever the model's dtype.
+    """
+    if dtype == "float64":
+        if moved:
+            return 1e-5
+        return 1e-9 if reshaped else 1e-11
+    if dtype == "float32":
+        return 2e-4 if reshaped else 1e-5
+    return (32 if reshaped else 8) * epsilon(dtype)
+
+
+def largest_noise(dtype: str, *, peaked: bool) -> float:
+    """The most that moving each weight by one rounding step is believed to move an output.
+
+    More than this is a routing decision that flipped, which is no measure of rounding.
+    """
+    return 0.01 if peaked else min(1e5 * epsilon(dtype), 0.01)
+
+
+def assumed_noise(dtype: str) -> float:
+    """The noise of a function that has no weights to move."""
+    return 0.0 if dtype == "float64" else min(30 * epsilon(dtype), 0.005)
+
+
+def same_path_error(dtype: str) -> float:
+    """How far a traced call may be from the plain one, whose kernels are fused."""
+    return min(2000 * epsilon(dtype), 0.1)
+
+
+ABOVE_NOISE = 30
+"""A leak must be this many times the noise, which is only sampled once."""
+UNSTEADY = 100
+"""Equal calls that differ by this many rounding floors are random, not reordered sums."""
+LEAST_EFFECT = 1e-5
+"""A stream must move the output by this much to count as used, in half precision too."""
+BANNED_LOGIT = 1e8
+"""Outputs past this size mark a banned class, and say nothing of a typical output's size."""
+
+LARGE_SCORE = 50
+"""Past this, kernels rebuild attention weights from a rounded sum, so gradients are inexact."""
+PEAKED_SCORE = 6e5
+"""Weights are scaled to give such scores: far past a fill of -1e4, and short of one of -1e9."""
+LARGEST_SCORE = 1e7
+"""Far past any trained model's scores. A leak that needs larger ones is not held against it."""
+
+HIDING = -1e30
+"""A score this low absorbs any ordinary one, and softmax gives it exactly 0 beside one."""
+EXTREME = 1e12
+"""A proof assumes scores below this. A larger constant may bring a row down to HIDING."""
