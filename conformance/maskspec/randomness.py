@@ -1,10 +1,10 @@
 """The random generators that a subject may draw from: the global ones, and its own."""
 
-import pickle
 import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -50,11 +50,18 @@ def reseed(seed: int, own: Sequence[Any] = ()) -> None:
 
 
 def fingerprint(own: Sequence[Any]) -> tuple[int, int]:
-    """A hash of the state of torch's generators, and one of all others'."""
-    states = [state_of(generator) for generator in [*global_generators(), *own]]
-    of_torch = [state.numpy().tobytes() for state in states if hasattr(state, "numpy")]
-    others = [state for state in states if not hasattr(state, "numpy")]
-    return hash(tuple(of_torch)), hash(pickle.dumps(others))
+    """A hash of the state of torch's generators, and one of all others', which it draws from."""
+    generators = [*global_generators(), *own]
+    of_torch = [g.get_state().numpy().tobytes() for g in generators if hasattr(g, "manual_seed")]
+    others = [g.random() for g in generators if not hasattr(g, "manual_seed")]
+    return hash(tuple(of_torch)), hash(tuple(others))
+
+
+@lru_cache(16)
+def fingerprint_if_unused(seed: int, own: tuple[Any, ...], count: int) -> tuple[int, int]:
+    """`count` is that of the global generators, which rises when CUDA starts."""
+    reseed(seed, own)
+    return fingerprint(own)
 
 
 @contextmanager

@@ -84,7 +84,8 @@ def _experiments(
             *notes, found = attempt(experiment, resolved())
             yield from notes
             if found.outcome in ("failed", *DOUBTS) and np.ndim(cut):
-                cuts[:0] = np.ravel(cut).tolist()  # Another row's edit may be the cause.
+                # Another row's edit may be the cause, so all rows share each cut from here on.
+                cuts = [int(column) for each in (cut, *cuts) for column in np.ravel(each)]
                 break
             columns = tuple(np.ravel(cut).tolist()) if unswept else ()
             yield replace(found, place=sweep, columns=columns, case={"column": (cut,)})

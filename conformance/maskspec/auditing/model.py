@@ -15,7 +15,7 @@ from maskspec.auditing import private
 from maskspec.auditing.conditions import COMPILED, FLOAT64, Conditions, named
 from maskspec.auditing.isolation import Isolation
 from maskspec.auditing.outputs import arrays_in, as_tensor, untrimmed
-from maskspec.randomness import fingerprint, reseed
+from maskspec.randomness import fingerprint, fingerprint_if_unused, global_generators, reseed
 from maskspec.targets import describe_error
 from maskspec_spec.errors import SetupError
 from maskspec_spec.law import Violation
@@ -101,9 +101,9 @@ class Model:
     @contextmanager
     def calling(self, conditions: Conditions, seed: int) -> Iterator[list[int]]:
         """Around one call. Afterwards the list holds `torch_draws` and `other_draws`."""
-        generators, draws = [*self.generators, *self.isolation.generators], list[int]()
+        generators, draws = (*self.generators, *self.isolation.generators), list[int]()
+        before = fingerprint_if_unused(seed, generators, len(global_generators()))
         reseed(seed, generators)
-        before = fingerprint(generators)
         with ExitStack() as stack:
             stack.enter_context(private.compilation(COMPILED in conditions))
             for condition in conditions:
