@@ -36,7 +36,7 @@ def types(session):
 @nox.session
 def tests(session):
     """`nox -s tests -- --seeds 20` runs the catalogues of subjects on more seeds."""
-    install(session, "jax", "nox", "onnx", "pre-commit", extras="test,hf")
+    install(session, "jax", "nox", "onnx", "peft", "pre-commit", extras="test,hf")
     session.run("pytest", "-q", "-n", "auto", *session.posargs)
 
 
@@ -102,8 +102,8 @@ def bench(session):
 
 @nox.session
 def models(session):
-    """Audit real models: every causal-LM type of transformers, distilgpt2 and EduKTM's AKT."""
-    install(session, "pandas", "scikit-learn", extras="hf")
+    """Audit real models: some pretrained ones, and every causal-LM type of transformers."""
+    install(session, "pandas", "peft", "scikit-learn", extras="hf")
     session.install("--no-deps", "EduKTM==0.0.10")
     session.run("python", "benchmarks/real_models.py")
     session.run("python", "benchmarks/causal_lms.py", *session.posargs)

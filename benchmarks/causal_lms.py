@@ -56,7 +56,8 @@ def audited(model):
         # A mask of ones keeps some types from reading the ids in Python, to warn of pads.
         lambda x: model(x, attention_mask=torch.ones_like(x), use_cache=False),
         maskspec.ids(model.get_input_embeddings().weight.shape[0]),
-        laws=["model.future"],
+        laws=["model.future", "model.newest"],
+        length=[12, 40],
         raises=False,
     )
 
@@ -68,7 +69,9 @@ def outcome(model_type, **options):
         return "not built", f"{type(error).__name__}: {' '.join(str(error).split())[:100]}"
     model = tiny(model_type, **options)  # A fresh one: BigBird turns dense after a short input.
     report = audited(model)
-    result = report.results["model.future"]
+    result, newest = report.results["model.future"], report.results["model.newest"]
+    if newest.status != "held":
+        return "failed", f"model.newest: {newest.reason}"
     if result.status == "failed" and model_type in CAUSES:
         cause, remove = CAUSES[model_type]
         remove(model)

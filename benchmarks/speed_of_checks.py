@@ -25,9 +25,10 @@ from maskspec.checking.subject import call
 from maskspec_spec.cases import Case, Subject
 from maskspec_spec.contracts import CONTRACTS
 from maskspec_spec.conventions import Options
+from maskspec_spec.interface import Interface
 from maskspec_spec.law import NoEvidence
 from maskspec_spec.laws import laws_of
-from maskspec_spec.models import Interface, ModelCase
+from maskspec_spec.models import ModelCase
 from maskspec_spec.trial import Trial
 from maskspec_strategies.model_cases import plain_batch
 from timing import HEADINGS, alternating, row, spelt

@@ -306,6 +306,10 @@ LEAKY = {
             lambda m, h: m.gate.clamp(0, 1) * m.attend(h, None), gate=nn.Parameter(torch.zeros(1))
         ),
     ),
+    "shifted twice": (
+        "model.newest",
+        lambda: {"fn": lambda x: F.pad(x, (1, -1)).cumsum(1), "streams": reals()},
+    ),
     "no shift": ("model.target", lambda: tracing(shifted=False)),
     "side channel": ("model.target", side_channel),
     "batch norm": (

@@ -109,6 +109,7 @@ def test_a_stride_is_not_taken_for_a_lag(length):
         lambda a, b: {"loss": a.mean(), "first": a, "more": [None, {"second": b}]},
         lambda a, b: SimpleNamespace(logits=a, values=b[..., 0]),
         namedtuple("Heads", "first second"),
+        lambda a, b: {"pooled": a.mean(1), "steps": a, "more": torch.distributions.Normal(b, 1)},
     ],
 )
 def test_every_array_of_an_output_is_judged(tree):
@@ -382,6 +383,57 @@ def test_the_report_says_what_was_not_tried():
 
 
 def test_our_own_crash_is_not_blamed_on_the_model(monkeypatch):
-    monkeypatch.setattr("maskspec.auditing.comparison.gap_between", lambda *_: {}["ours"])
+    monkeypatch.setattr("maskspec.auditing.outcomes.gap_between", lambda *_: {}["ours"])
     with pytest.raises(KeyError, match="ours"):
         judge(**mixer(summed), length=12)
+
+
+def test_dropout_that_decides_a_whole_row():
+    def mix(m, h):
+        kept = F.dropout(torch.ones(len(h), 1, 1), 0.3, m.training) > 0
+        return m.attend(h, triangle(h.shape[1]) | ~kept)
+
+    assert future(mix).status == "failed"
+
+
+def test_autocast_in_training():
+    def mix(m, h):
+        return h.flip(1) if m.training and m.qkv(h).dtype == torch.bfloat16 else h
+
+    assert future(mix).status == "failed"
+
+
+def test_compiled_code_that_only_long_inputs_reach():
+    compiled = torch.compile(
+        lambda h: h.flip(1) if torch.compiler.is_compiling() else 2 * h, backend="eager"
+    )
+    assert future(lambda m, h: compiled(h) if h.shape[1] > 64 else h, None).status == "failed"
+
+
+def test_a_multiple_of_64_after_the_shift():
+    model = Mixer(lambda m, h: h if h.shape[1] % 64 else h.flip(1))
+    assert judge(lambda x: model(x[:, :-1]), ids(9, see="before"), laws=FUTURE).status == "fail"
+
+
+def test_a_single_row_at_a_pinned_length():
+    assert future(lambda m, h: h if len(h) > 1 else h.flip(1)).status == "failed"
+
+
+@pytest.mark.parametrize(("length", "refused"), [([12, 40], 40), (None, 128)])
+def test_a_length_that_matters_and_crashes(length, refused):
+    report = judge(lambda x: 1 / 0 if x.shape[1] == refused else x, reals(2), length=length)
+    assert (report.status, f"at length {refused}" in str(report)) == ("inconclusive", True)
+
+
+def test_running_statistics_in_the_mode_as_found():
+    def mix(m, h):
+        output = h - m.mean
+        m.mean = h.detach().mean() if m.training else m.mean
+        return output
+
+    assert audit(**mixer(mix, mean=torch.tensor(0.5)), length=12, modes=["as_found"])
+
+
+def test_a_crash_in_our_rewriting_says_so(monkeypatch):
+    monkeypatch.setattr("maskspec.auditing.rewrites.in_float64", lambda *_: {}["ours"])
+    assert "maskspec's own handling raised KeyError" in str(judge(**mixer(summed), length=12))

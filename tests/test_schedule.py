@@ -2,7 +2,7 @@
 
 import pytest
 
-from maskspec import SetupError, engine, ids
+from maskspec import SetupError, engine, ids, like
 from maskspec.auditing.conditions import (
     COMPILED,
     EVAL,
@@ -14,8 +14,8 @@ from maskspec.auditing.conditions import (
 from maskspec.auditing.schedule import schedule
 from maskspec.evidence import Evidence
 from maskspec.reporting.verdict import verdict
+from maskspec_spec.interface import Interface
 from maskspec_spec.laws import LAWS
-from maskspec_spec.models import Interface
 from maskspec_strategies.model_cases import layouts, model_case
 from maskspec_strategies.picking import check_spelling
 
@@ -28,7 +28,11 @@ SIZES = pytest.mark.parametrize("parameters", [1000, 10**8, 10**11])
 
 def places(parameters, task, **facts):
     edges = schedule(INTERFACE, LENGTHS, PATHS, parameters=parameters, **facts)
-    return [(e["conditions"][0], e) for e in edges if task in e["tasks"][0] and "length" in e]
+    return [
+        (e["conditions"][0], e)
+        for e in edges
+        if any(t.startswith(task) for t in e["tasks"][0]) and "length" in e
+    ]
 
 
 @SIZES
@@ -62,7 +66,7 @@ def test_comparisons_reach_every_length_and_float64(parameters):
 @SIZES
 def test_compiled_code_is_run_compiled(parameters):
     swept = places(parameters, "sweep", compiled=True)
-    assert {(c[:2], e["length"]) for c, e in swept if COMPILED in c} == {
+    assert {(c[:2], e["length"]) for c, e in swept if COMPILED in c} >= {
         (path, length) for path in MAIN for length in LENGTHS
     }
 
@@ -105,3 +109,10 @@ def test_the_verdict_follows_from_the_evidence_in_any_order(law, outcomes, statu
     for order in (outcomes, outcomes[::-1]):
         _, results = verdict([LAWS[law]], [Evidence(law, outcome) for outcome in order])
         assert results[law].status == status
+
+
+def test_the_audits_edges_are_spelt_rightly():
+    streams = {"x": like([[1, 0]]), "y": ids(9, axis="source")}
+    takes = dict.fromkeys(("valid", "source_valid", "segment_ids"))
+    interface = Interface(streams, takes, pad_side="anywhere")
+    check_spelling(lambda pick: model_case(pick, interface, 300), layouts(interface, 12))

@@ -4,7 +4,7 @@ import torch
 from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
-from maskspec import oracle, strategies
+from maskspec import ids, oracle, strategies
 from maskspec_spec.contracts import CONTRACTS
 
 
@@ -53,3 +53,9 @@ def test_cases_fit_the_oracle(contract, data):
     arguments = {name: value for name, value in case.arguments.items() if name != "dtype"}
     assert getattr(oracle, contract)(**arguments) is not None
     assert max(CONTRACTS[contract].lengths(case)) <= 9
+
+
+@given(strategies.model_batches({"x": ids(9, low=2)}, max_length=40, pad_side="left"))
+def test_model_batches_keep_their_bounds(batch):
+    assert 2 <= batch.values["x"].min() <= batch.values["x"].max() < 9
+    assert np.array_equal(batch.valid, np.sort(batch.valid)) and batch.length <= 40

@@ -8,8 +8,9 @@ from importlib import import_module
 from types import ModuleType
 
 from maskspec.auditing.audit import audit
-from maskspec.auditing.hugging_face import causal_lm
+from maskspec.auditing.examples import like
 from maskspec.checking.check import check
+from maskspec.hugging_face.wiring import causal_lm, encoder, seq2seq_lm
 from maskspec.reporting.report import ConformanceError, LawResult, Report
 from maskspec.testing import audit_tests, check_tests
 from maskspec_spec.errors import SetupError
@@ -25,8 +26,11 @@ __all__ = [
     "causal_lm",
     "check",
     "check_tests",
+    "encoder",
     "ids",
+    "like",
     "reals",
+    "seq2seq_lm",
     "times",
 ]
 

@@ -166,11 +166,14 @@ def check(
 @click.option("--pad-side", type=click.Choice(PAD_SIDES))
 @click.option("--mode", "modes", multiple=True, help="eval, train or as_found; repeatable")
 @click.option("--align", help="start or end: where an output shorter than the input lines up")
+@click.option("--clock", metavar="NAME", help="the stream whose equal values are one event")
+@click.option("--tiny", is_flag=True, help="audit an hf: config with narrow random weights")
 @click.option("--trust-remote-code", is_flag=True, help="let an hf: repository run its own code")
 def audit(
     target: str,
     streams: tuple[str, ...],
     trust_remote_code: bool,
+    tiny: bool,
     json_path: Path | None,
     html_path: Path | None,
     **options: Any,
@@ -182,9 +185,10 @@ def audit(
     """
     words = [target, *(f"--stream={text}" for text in streams)]
     words += ["--trust-remote-code"] if trust_remote_code else []
+    words += ["--tiny"] if tiny else []
 
     def run() -> Report:
-        arguments = cli_target.audit_arguments(target, streams, trust_remote_code)
+        arguments = cli_target.audit_arguments(target, streams, trust_remote_code, tiny)
         arguments |= {**_given(options), "raises": False, "target": words}
         return maskspec.audit(**arguments)
 

@@ -11,7 +11,7 @@ from maskspec_strategies.picking import Edge, Pick
 T = TypeVar("T")
 Build = Callable[[Pick], T]
 Judge = Callable[[T, Sequence[Law[Any]], Sequence[Evidence]], Iterable[Evidence]]
-"""Judges laws on one case, knowing the evidence so far. Raises TimeoutError to end the search."""
+"""Judges laws on one case, given earlier cases' evidence. A TimeoutError ends the search."""
 
 SMALL = 16
 
@@ -30,7 +30,7 @@ def search(
     unbroken = list(laws)
     try:
         for choices, case in drawn:
-            for found in judge(case, tuple(unbroken), evidence) if unbroken else ():
+            for found in judge(case, tuple(unbroken), tuple(evidence)) if unbroken else ():
                 evidence.append(replace(found, case={**choices, **found.case}))
                 if found.outcome == "failed":
                     unbroken = [law for law in unbroken if law.id != found.law]
@@ -61,16 +61,19 @@ def smallest(
 
     found: dict[object, Evidence | None] = {}
 
-    def fails(drawn: tuple[Edge, T]) -> bool:
-        result = failure_among([drawn], law, judge) if affordable(drawn[1]) else None
-        found[tuple(drawn[0].items())] = result
-        return result is not None and result.size <= longest
+    def no_longer_than(longest: int, edges: Sequence[Edge]) -> Evidence | None:
+        def fails(drawn: tuple[Edge, T]) -> bool:
+            result = failure_among([drawn], law, judge) if affordable(drawn[1]) else None
+            found[tuple(drawn[0].items())] = result
+            return result is not None and result.size <= longest
 
-    longest = failure.size
-    if not is_shrunk and (best := shrunk(build, [failure.case], fails)):
-        failure = found[tuple(best[0].items())] or failure
-    while 0 < (longest := failure.size - 1) < SMALL and (edges := shorter(longest)):
-        if not (best := shrunk(build, edges, fails)):
+        best = shrunk(build, edges, fails) if edges else None
+        return found[tuple(best[0].items())] if best else None
+
+    if not is_shrunk:
+        failure = no_longer_than(failure.size, [failure.case]) or failure
+    while 1 < failure.size <= SMALL:
+        if not (better := no_longer_than(failure.size - 1, shorter(failure.size - 1))):
             break
-        failure = found[tuple(best[0].items())] or failure
+        failure = better
     return failure

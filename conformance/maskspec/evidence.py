@@ -11,12 +11,15 @@ Outcome = Literal[
     "unproved",  # A trace does not.
     "rounding",  # It held, but for a difference that a dtype coarser than float64 may explain.
     "rounding in float64",
+    "unmoved",  # Nothing moved where something should. It fails if no case shows better.
     "unsure",  # The law applies, and the case cannot be read either way.
     "unsteady",  # Unsure, because equal calls differ.
+    "ambiguous",  # Unsure, because the output could line up in two ways.
     "nothing judged",  # The law applies, but no output is about a step that it could judge.
     "not applicable",
     "untried",  # Something that we changed did not run. The report says so.
 ]
+DOUBTS: tuple[Outcome, ...] = ("unsure", "unsteady", "ambiguous")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Evidence:
     reason: str = ""
     condition: str = ""
     size: int = 0
+    mode: str = ""
     case: Mapping[str, Any] = field(default_factory=dict)
     """The choices that build the case again."""
     detail: Any = None

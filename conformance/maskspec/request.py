@@ -9,7 +9,7 @@ from typing import Any
 
 from maskspec import targets
 from maskspec.evidence import Evidence
-from maskspec.reporting.report import ConformanceError, Counterexample, Report
+from maskspec.reporting.report import ConformanceError, Counterexample, Reach, Report
 from maskspec.reporting.verdict import verdict
 from maskspec_spec.errors import SetupError, check_count, unknown
 from maskspec_spec.law import Law
@@ -95,6 +95,7 @@ class Request:
         cases: int,
         sizes: list[int],
         notes: list[str],
+        reach: Mapping[str, Reach] | None = None,
     ) -> Report:
         """`command` starts the replay line, or `call` does if no command can name the subject."""
         __tracebackhide__ = True
@@ -122,7 +123,8 @@ class Request:
             sizes=sizes,
             seconds=monotonic() - self.started,
             replay=_command_line(command, again) if command else f"maskspec.{call}, {keywords})",
-            notes=notes,
+            notes=notes if self.laws else ["laws selects nothing", *notes],
+            reach=reach or {},
         )
         if self.raises and status != "pass":
             raise ConformanceError(report)

@@ -74,7 +74,8 @@ def calling_line() -> str:
     for frame, line in traceback.walk_stack(None):
         name = frame.f_code.co_filename
         in_python = name.startswith(_PYTHON) and "site-packages" not in name
-        if not (name.startswith(torch_folder) or in_python or is_ours(name)):
+        in_reference = frame.f_globals.get("__package__") == "maskspec_reference"
+        if not (name.startswith(torch_folder) or in_python or in_reference or is_ours(name)):
             return f"{short_path(name)}:{line}"
     return "an unknown line"
 

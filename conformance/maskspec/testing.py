@@ -1,7 +1,7 @@
 """One pytest item for each law, on the same engine as `check` and `audit`."""
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,6 @@ from maskspec.reporting.text import failure_lines, printable
 from maskspec.request import selected_laws
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.errors import SetupError
-from maskspec_spec.streams import Stream
 
 if TYPE_CHECKING:
     import pytest
@@ -28,9 +27,7 @@ def check_tests(fn: Callable[..., object], contract: str, **options: Any) -> Cal
     return _tests(lambda **given: check(fn, contract, **given), contract, options, overridable)
 
 
-def audit_tests(
-    fn: Callable[..., Any], streams: Stream | Mapping[str, Stream], **options: Any
-) -> Callable[..., None]:
+def audit_tests(fn: Callable[..., Any], streams: Any, **options: Any) -> Callable[..., None]:
     """As `check_tests`, for `audit`: `test_model = audit_tests(model, ids(1000))`."""
     return _tests(
         lambda **given: audit(fn, streams, **given), "model", options, ("seed", "seconds")

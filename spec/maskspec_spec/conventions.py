@@ -12,7 +12,7 @@ from maskspec_spec.floats import FLOATS, lowest
 Form = Literal["additive", "keep", "block"]
 Fill = float | Literal["min"]
 Align = Literal["bottom_right", "top_left", "square"]
-PadSide = Literal["any", "right", "left", "none"]
+PadSide = Literal["any", "right", "left", "none", "anywhere"]
 
 DIAGONALS = (0, -1)
 FORMS = get_args(Form)
@@ -50,7 +50,9 @@ class Options:
         False, "False: labels line up with tokens; True: labels[t] is the target of step t"
     )
     ignore_index: int = _option(-100, "the label that is not scored")
-    pad_side: PadSide = _option("any", "any (right, left, both, none), right, left or none")
+    pad_side: PadSide = _option(
+        "any", "any (at either end), right, left, none, or anywhere (inside a row too)"
+    )
 
     min_length: int | None = _option(None, "the shortest sequence that the subject takes")
     max_length: int | None = _option(None, "the longest sequence that the subject takes")
@@ -96,7 +98,7 @@ class Options:
         return (self.min_length or 0) <= length <= (self.max_length or length)
 
     def allows_pads(self, side: str) -> bool:
-        return self.pad_side in ("any", side)
+        return self.pad_side in ("any", "anywhere", side)
 
 
 OPTIONS = {option.name: option for option in fields(Options)}

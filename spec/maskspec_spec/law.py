@@ -47,6 +47,8 @@ class Law(Generic[Judge]):
     """Which part of the law that is, if the law demands more."""
     by_cuts: bool = False
     """Whether it makes one edit for each of a case's cuts."""
+    needs_one_case: bool = False
+    """Whether one experiment that holds settles it. Its experiments `must_move`."""
 
     @property
     def contracts(self) -> list[str]:

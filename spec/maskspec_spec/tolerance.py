@@ -52,7 +52,15 @@ LEAST_EFFECT = 1e-5
 """A stream must move the output by this much to count as used, in half precision too."""
 BANNED_LOGIT = 1e8
 """Outputs past this size mark a banned class, and say nothing of a typical output's size."""
+TYPICAL_QUANTILE = 0.75
+"""An output's typical size. It is high, since most of a peaked softmax's output is near 0."""
+JITTER = 0.1
+"""How far a constant weight is moved: enough to open a gate, and too little to break a norm."""
 
+SCALES = (5, 8, 12)
+"""Factors for the weights at which top-k re-admits masked keys, yet outputs stay finite."""
+LARGEST_SCALE = 1e5
+"""Norms can keep scores small at any scale, so the search for peaked attention ends here."""
 LARGE_SCORE = 50
 """Past this, kernels rebuild attention weights from a rounded sum, so gradients are inexact."""
 PEAKED_SCORE = 6e5

@@ -52,17 +52,22 @@ def row_count(pick: Pick) -> int:
     return pick.integer("rows", 1, 4)
 
 
-def validity(pick: Pick, options: Options, rows: int, steps: int) -> Bools:
+def validity(pick: Pick, options: Options, rows: int, steps: int, prefix: str = "") -> Bools:
     """Pads on the sides that `options` allow. A row may be full, or all pads."""
 
     def count(side: str) -> int:
-        allowed = options.allows_pads(side) and pick.integer(side, 0, steps * 2 // 3, LONGEST)
+        allowed = options.allows_pads(side) and pick.integer(
+            prefix + side, 0, steps * 2 // 3, LONGEST
+        )
         return min(allowed, steps)
 
     valid = np.zeros((rows, steps), bool)
     for row in valid:
         left, right = count("left"), count("right")
         row[left : steps - right] = True
+        if options.pad_side == "anywhere":
+            for _ in range(pick.integer(f"{prefix}gaps", 0, 3)):
+                row[pick.integer(f"{prefix}gap", 0, steps - 1)] = False
     return valid
 
 

@@ -1,97 +1,108 @@
-"""Cases for a whole model: finite, in range, and different wherever they are redrawn."""
+"""Cases for a whole model: their lengths, pads and documents."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from numpy.random import default_rng
 
+from maskspec_spec.batch import Batch
 from maskspec_spec.conventions import Options
 from maskspec_spec.dependency import Cells
-from maskspec_spec.floats import Array
-from maskspec_spec.models import Batch, Interface, ModelCase
-from maskspec_spec.streams import Stream
-from maskspec_strategies import batches
+from maskspec_spec.interface import Interface, valid_name
+from maskspec_spec.models import ModelCase
+from maskspec_spec.streams import TIME
+from maskspec_strategies import batches, stream_values
 from maskspec_strategies.picking import Edge, Pick
 from maskspec_strategies.recipe import NO_DEFAULT
 
-_MOST_ROWS = 4
 _PADS = ((0, 1 / 3), (1 / 4, 0), (1 / 6, 1 / 12))
 """For each row, the share of its steps that are pads on the left and on the right."""
 
 
-def _values(stream: Stream, rows: int, length: int, seed: list[int]) -> Array:
-    """Fewer rows or steps give a corner of the same values, so a failure survives shrinking."""
-    generator, shape = default_rng(seed), (length, _MOST_ROWS)
-    if stream.kind == "reals":
-        values = generator.standard_normal((*shape, *stream.shape)).round(2)
-    elif stream.kind == "times":
-        values = (2 + 7 * generator.random(shape)).round().cumsum(axis=0)
-    else:
-        # Pad, BOS and EOS lie at the ends of a vocabulary, and some leaks need a repeated token.
-        count = stream.high - stream.low
-        ends = np.array([0, 1, 2, -1]) % count + stream.low
-        special = np.concatenate([ends, np.repeat(stream.special, 4)]).astype(np.int64)
-        rates = generator.choice([0, 0.2, 0.4], _MOST_ROWS)
-        chance, which = np.moveaxis(generator.random((*shape, 2)), -1, 0)
-        ordinary = stream.low + (which * count).astype(np.int64)
-        values = np.where(chance < rates, special[(which * len(special)).astype(int)], ordinary)
-    return values.swapaxes(0, 1)[:rows].copy()
+def axis_lengths(interface: Interface, length: int) -> dict[str, int]:
+    """Each other axis is as long as its example, or else differs from the time axis."""
+    usual = length if interface.equal_axes else length + 3
+    streams = interface.streams.values()
+    examples = {s.axis: s.example.shape[1] for s in streams if s.example is not None}
+    return {axis: examples.get(axis, usual) for axis in interface.other_axes}
 
 
-def plain_batch(interface: Interface, rows: int, length: int, salt: int) -> Batch:
-    streams = enumerate(interface.streams.items())
-    values = {name: _values(stream, rows, length, [salt, n]) for n, (name, stream) in streams}
-    return Batch(values, np.ones((rows, length), bool), np.zeros((rows, length), np.int64))
+def plain_batch(
+    interface: Interface,
+    rows: int,
+    length: int,
+    salt: int,
+    *,
+    lengths: Mapping[str, int] | None = None,
+    is_example: bool = False,
+) -> Batch:
+    others, values = lengths or axis_lengths(interface, length), {}
+    for number, (name, stream) in enumerate(interface.streams.items()):
+        steps = {TIME: length, **others}[stream.axis] if stream.axis else 1
+        if stream.example is None:
+            values[name] = stream_values.drawn(stream, rows, steps, [salt, number])
+        else:
+            values[name] = stream_values.windows_of(
+                stream, rows, steps, None if is_example else salt
+            )
+    axes = {name: stream.axis for name, stream in interface.streams.items()}
+    other_valid = {axis: np.ones((rows, steps), bool) for axis, steps in others.items()}
+    return Batch(
+        values, axes, np.ones((rows, length), bool), np.zeros((rows, length), int), other_valid
+    )
 
 
 def redrawn(interface: Interface, salt: int, batch: Batch, cells: Cells) -> Batch:
-    """Fresh values in `cells`. The first of each run of cells is sure to change."""
     values = dict(batch.values)
     for number, (name, where) in enumerate(cells.items()):
-        stream, old = interface.streams[name], values[name]
-        seed = [salt, number, 1 + int(where.any(axis=0).argmax()), int(where.any(axis=1).argmax())]
-        new, style = (
-            _values(stream, len(where), where.shape[1], seed),
-            default_rng([*seed, 1]).random(),
-        )
-        if stream.kind == "times":  # They must keep rising: only a row's tail can move far.
-            tail = np.logical_and.accumulate(where[:, ::-1], axis=1)[:, ::-1]
-            new = old + 1 + np.cumsum(tail * (np.diff(new, prepend=0) - 2) ** 2, axis=1)
-        elif stream.kind == "reals":
-            new *= 6 if style < 1 / 3 else 1  # Outliers move statistics and routing.
-        else:
-            if style < 0.2:  # A run of one token fills an expert, or a hash bucket.
-                new[:] = old[:, :1]
-            elif style > 0.6 and stream.special:
-                new[:] = default_rng(seed).choice(stream.special, (len(new), 1))
-            leading = where & ~np.pad(where, ((0, 0), (1, 0)))[:, :-1]
-            following = (new - stream.low + 1) % (stream.high - stream.low) + stream.low
-            new = np.where(leading & (new == old), following, new)
-        values[name] = np.where(where.reshape(*where.shape, *[1] * (old.ndim - 2)), new, old)
+        if where.any():
+            corner = [1 + int(where.any(axis=0).argmax()), int(where.any(axis=1).argmax())]
+            stream, seed = interface.streams[name], [salt, number, *corner]
+            values[name] = stream_values.redrawn(
+                stream, values[name], where, seed, name == interface.clock
+            )
     return replace(batch, values=values)
 
 
-def model_case(pick: Pick, interface: Interface, longest: int) -> ModelCase:
+def model_case(pick: Pick, interface: Interface, longest: int, least_rows: int = 1) -> ModelCase:
     if interface.pinned:
         length = pick.choice("length", interface.pinned)
     else:
         length = pick.integer("length", interface.lag + 1, interface.lag + 24, longest)
-    rows = pick.integer("rows", 2 if interface.pinned else 1, 3)
+    example = interface.example_shape
+    is_example = bool(example) and pick.flag("example")
+    most_rows = example[0] if example and is_example else 3
+    rows = pick.integer("rows", min(least_rows, most_rows), 3, most_rows)
+    lengths = axis_lengths(interface, length)
+    with_examples = {s.axis for s in interface.streams.values() if s.example is not None}
+    for axis in () if interface.equal_axes else sorted(lengths.keys() - with_examples):
+        lengths[axis] = pick.integer(f"{axis} length", 1, 24, longest + 3)
+    salt = pick.integer("salt", 0, 2**16 - 1)
+    batch = plain_batch(interface, rows, length, salt, lengths=lengths, is_example=is_example)
     # Inputs that have a default take their own path when they are left out.
     optional = {name for name, default in interface.takes.items() if default is not NO_DEFAULT}
-    valid = np.ones((rows, length), bool)
-    if "valid" in interface.takes and pick.flag("padded"):
-        valid = batches.validity(pick, Options(pad_side=interface.pad_side), rows, length)
-        optional.discard("valid")
-    segment_ids = np.zeros(valid.shape, np.int64)
-    if interface.takes.keys() - {"valid"} and pick.flag("packed"):
-        segment_ids = batches.segments(pick, valid)
-        optional &= {"valid"}
-    omitted = frozenset(optional if optional and pick.flag("bare") else ())
-    salt = pick.integer("salt", 0, 2**16 - 1)
-    batch = Batch(plain_batch(interface, rows, length, salt).values, valid, segment_ids, omitted)
-    return ModelCase(interface, batch, partial(redrawn, interface, salt), salt)
+    if interface.padded_axes and pick.flag("padded"):
+        batch = _padded(pick, interface, batch)
+        optional -= set(map(valid_name, interface.padded_axes))
+    if interface.packs and not interface.pooled and pick.flag("packed"):
+        batch = replace(batch, segment_ids=batches.segments(pick, batch.valid))
+        optional -= {"segment_ids", "position_ids"}
+    if optional and pick.flag("bare"):
+        batch = replace(batch, omitted=frozenset(optional))
+    return ModelCase(interface, batch, partial(redrawn, interface, salt), salt, is_example)
+
+
+def _padded(pick: Pick, interface: Interface, batch: Batch) -> Batch:
+    options, others = Options(pad_side=interface.pad_side), dict(batch.other_valid)
+    for axis in interface.padded_axes:
+        rows, steps = batch.valid_on(axis).shape
+        if axis == TIME:
+            batch = replace(batch, valid=batches.validity(pick, options, rows, steps))
+        else:  # A row with no source at all has no right answer.
+            valid = others[axis] = batches.validity(pick, options, rows, steps, prefix=f"{axis} ")
+            valid[~valid.any(axis=1)] = True
+    return replace(batch, other_valid=others)
 
 
 def rows_at(length: int) -> int:
@@ -99,22 +110,32 @@ def rows_at(length: int) -> int:
     return 2 if length == 3 or length > 100 else 3
 
 
+def _pads(interface: Interface, length: int, prefix: str) -> Edge:
+    counts = [[int(np.ceil(share * (length - 1))) for share in row] for row in _PADS]
+    left, right = zip(*counts, strict=True)
+    pads: dict[str, object] = {"left": left, "right": right}
+    if interface.pad_side in ("left", "right"):
+        pads = {interface.pad_side: tuple(map(sum, counts))}
+    pads |= {"gaps": 2, "gap": (length // 2, length // 6 + 1, length // 2 + 1, 2 * length // 3)}
+    return {prefix + name: value for name, value in pads.items()}
+
+
 def layouts(interface: Interface, length: int) -> list[Edge]:
     """Plain first, then each way to pad, pack and leave inputs out that the model allows."""
+    others = axis_lengths(interface, length)
     plain = {"length": length, "rows": rows_at(length)}
-    plain |= {"padded": False, "packed": False, "bare": False}
-    counts = [[int(np.ceil(share * (length - 1))) for share in row] for row in _PADS]
-    one_side = tuple(map(sum, counts))
-    pads: Edge = dict(zip(("left", "right"), zip(*counts, strict=True), strict=True))
-    if interface.pad_side != "any":
-        pads = {interface.pad_side: one_side}
+    plain |= dict.fromkeys(("example", "padded", "packed", "bare"), False)
+    plain |= {f"{axis} length": steps for axis, steps in others.items()}
+    pads = {"padded": True, **_pads(interface, length, "")}
+    for axis, steps in others.items():
+        pads |= _pads(interface, steps, f"{axis} ")
     # Documents have edges that differ by row, and miss the powers of two.
     cuts = tuple((length * sixths // 6 | 1) + row for row in (0, 2) for sixths in (1, 3))
     packed = {"packed": True, "cut every": 0, "cuts": 2, "cut": cuts}
     found: list[Edge] = [plain, {**plain, "bare": True}]
-    if interface.takes.keys() - {"valid"}:
+    if interface.packs and not interface.pooled:
         found += [{**plain, **packed}, {**plain, **packed, "bare": True}]
-    if "valid" in interface.takes and interface.pad_side != "none":
-        found += [{**edge, **pads, "padded": True} for edge in found if not edge["bare"]]
+    if interface.padded_axes:
+        found += [{**edge, **pads} for edge in found if not edge["bare"]]
     has_default = any(default is not NO_DEFAULT for default in interface.takes.values())
     return [edge for edge in found if has_default or not edge["bare"]]

@@ -1,19 +1,23 @@
 """Hypothesis strategies for your own property tests. They draw the cases that `check` uses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hypothesis import strategies as st
 
+from maskspec_spec.batch import Batch
 from maskspec_spec.cases import Case, Layout
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.conventions import Options, PadSide, declared
 from maskspec_spec.errors import check_count
 from maskspec_spec.floats import FLOATS, Array
+from maskspec_spec.interface import Interface
+from maskspec_spec.streams import Stream
 from maskspec_strategies import batches
 from maskspec_strategies.backend import built, mostly_small
 from maskspec_strategies.batches import LONGEST, VOCABULARY, PackedBatch, PaddedBatch
 from maskspec_strategies.hardware import present_devices
+from maskspec_strategies.model_cases import model_case
 from maskspec_strategies.picking import EDGE_SIZES, Pick
 from maskspec_strategies.recipe import LAYOUTS, Setup, recipe_for
 
@@ -107,3 +111,12 @@ def cases(contract: str, **options: Any) -> st.SearchStrategy[Case]:
     takes = dict.fromkeys(name for name in found.optional if name != "device")
     build, _ = recipe_for(contract, Setup(chosen, takes, found.default_dtypes(chosen)))
     return _built(build)
+
+
+def model_batches(
+    streams: Mapping[str, Stream], *, max_length: int = 300, pad_side: PadSide = "any"
+) -> st.SearchStrategy[Batch]:
+    """The batches of `audit`: `.values` by stream, with `.valid` and `.segment_ids`."""
+    check_count("max_length", max_length, 1)
+    interface = Interface(streams, dict.fromkeys(("valid", "segment_ids")), pad_side=pad_side)
+    return _built(lambda pick: model_case(pick, interface, max_length).batch)

@@ -1,26 +1,27 @@
 """`maskspec.audit`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from maskspec import targets
+from maskspec.auditing.examples import as_stream, check_examples, with_clock
 from maskspec.reporting.report import Report
 from maskspec.request import Request
 from maskspec_spec.conventions import PAD_SIDES, PadSide
 from maskspec_spec.errors import SetupError, check_choice, check_count, unknown
-from maskspec_spec.models import Interface, OutputAlign
+from maskspec_spec.interface import OPTIONAL_INPUTS, Interface, OutputAlign, valid_name
 from maskspec_spec.streams import Stream
 
 LONGEST_AUDITED = 2**15
-OPTIONAL_INPUTS = ("valid", "segment_ids", "position_ids")
 MODES = ("eval", "train", "as_found")
 
 
 def audit(
     fn: Callable[..., Any],
-    streams: Stream | Mapping[str, Stream],
+    streams: Any,
     *,
     raises: bool = True,
     seed: int = 0,
@@ -32,6 +33,8 @@ def audit(
     step: Callable[..., Any] | None = None,
     modes: Sequence[str] | None = None,
     align: OutputAlign | None = None,
+    clock: str | None = None,
+    more_lengths: Sequence[int] = (),
     seconds: float | None = None,
     target: Sequence[str] | None = None,
     **others: Any,
@@ -42,13 +45,17 @@ def audit(
     arrays. It also gets `valid`, `segment_ids` and `position_ids` if it names them.
 
     Args:
-        streams: One stream, passed by position, or a dict of them, passed by name.
+        streams: One stream, passed by position, or a dict of them, passed by name. An array
+            stands for `like(array)`.
         model: A module, or several, that `fn` uses without calling or naming them.
         length: The only length, or lengths, to run. Left out: 12, 128 and 300, or what it takes.
-        pad_side: "right" or "left", if the model is only ever padded there.
+        pad_side: "right" or "left", if the model is only ever padded there. "anywhere" also
+            puts pads inside a row.
         step: `step(*streams, state) -> (output, state)`, the model's cached form.
         modes: Some of "eval", "train" and "as_found". Left out, all.
         align: "start" or "end": where an output that is shorter than the input lines up.
+        clock: The stream that orders the steps. Steps at which it is equal are one event.
+        more_lengths: Lengths to try briefly beside the usual ones, such as one past a window.
         raises, seed, seconds, laws, accept, target: As for `check`.
     """
     __tracebackhide__ = True
@@ -57,29 +64,45 @@ def audit(
     request = Request(fn, "model", raises, seed, seconds, laws, accept)
     check_choice("pad_side", pad_side, (None, *PAD_SIDES))
     check_choice("align", align, (None, "start", "end"))
-    named, pinned, chosen = _named(fn, streams), _lengths(length), _modes(modes)
-    offered = tuple(name for name in OPTIONAL_INPUTS if name not in named)
-    by_name = not isinstance(streams, Stream)
-    positional, keywords = ((), tuple(named)) if by_name else (tuple(named), ())
+    named, pinned, chosen = with_clock(_named(fn, streams), clock), _lengths(length), _modes(modes)
+    check_examples(named)
+    interface = Interface(named, {}, None, pad_side or "any", pinned, clock, align=align)
+    signature, by_name = targets.signature_of(fn), isinstance(streams, Mapping)
+    formals = signature.parameters.values() if signature else ()
+    if clock and by_name and not any(f.name == clock or f.kind == f.VAR_KEYWORD for f in formals):
+        interface = replace(interface, ungiven=[clock])
+    given = tuple(name for name in named if name not in interface.ungiven)
+    optional = (*OPTIONAL_INPUTS, *map(valid_name, interface.other_axes))
+    offered = tuple(name for name in optional if name not in named)
+    positional, keywords = ((), given) if by_name else (given, ())
     takes = targets.optional_inputs(fn, positional, offered, keywords)
-    stepper, step_takes = _stepper(step, tuple(named), offered) if step else (None, None)
-    interface = Interface(named, takes, step_takes, pad_side or "any", pinned, align=align)
+    stepper, step_takes = _stepper(step, given, offered) if step else (None, None)
+    interface = replace(interface, takes=takes, step_takes=step_takes)
+    more = [] if pinned or not len(more_lengths) else _lengths(more_lengths) or []
 
     from maskspec.auditing.examination import examine  # It loads torch, which `--help` must not.
 
-    evidence, shown, lengths, notes = examine(request, interface, by_name, stepper, model, chosen)
+    found = examine(request, interface, by_name, stepper, model, chosen, more)
+    notes = found.notes
     if unused := targets.unused_parameters(fn, len(positional), (*takes, *keywords)):
         notes.append(f"never given, so left at their defaults: {', '.join(unused)}")
     wired = [f"{key}=..." for key, value in {"model": model, "step": step}.items() if value]
     return request.answer(
-        evidence,
-        shown,
-        declared={"length": pinned, "pad_side": pad_side, "modes": modes, "align": align},
+        found.evidence,
+        found.counterexamples,
+        declared={
+            "length": pinned,
+            "pad_side": pad_side,
+            "modes": modes,
+            "align": align,
+            "clock": clock,
+        },
         command=target and ["audit", *target],
-        call=", ".join(["audit(fn", repr(streams), *wired]),
-        cases=sum(each.outcome in ("held", "failed") for each in evidence),
-        sizes=lengths,
+        call=", ".join(["audit(fn", repr(named if by_name else named[given[0]]), *wired]),
+        cases=sum(each.outcome in ("held", "failed") for each in found.evidence),
+        sizes=found.lengths,
         notes=notes,
+        reach=found.reach,
     )
 
 
@@ -110,15 +133,13 @@ def _modes(modes: Sequence[str] | None) -> list[str]:
 
 def _named(fn: Callable[..., Any], streams: object) -> dict[str, Stream]:
     """A lone stream goes by the name of the parameter that takes it."""
-    if isinstance(streams, Stream):
+    if not isinstance(streams, Mapping):
         signature = targets.signature_of(fn)
         name = next(iter(signature.parameters), "x") if signature else "x"
-        return {"x" if name in ("args", "valid") else name: streams}
-    if not (isinstance(streams, Mapping) and streams) or not all(
-        isinstance(name, str) and isinstance(stream, Stream) for name, stream in streams.items()
-    ):
-        raise SetupError("streams must be ids(n), reals(...) or times(), or a dict of them by name")
-    return dict(streams)
+        streams = {"x" if name in ("args", "valid") else name: streams}
+    if not streams or not all(isinstance(name, str) for name in streams):
+        raise SetupError("streams must be one stream, or a dict of at least one by name")
+    return {name: as_stream(name, stream) for name, stream in streams.items()}
 
 
 def _lengths(length: int | Sequence[int] | None) -> list[int] | None:

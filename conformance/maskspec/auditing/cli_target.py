@@ -4,17 +4,23 @@ import ast
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from maskspec import targets
-from maskspec.auditing import hugging_face
+from maskspec.auditing.examples import like
+from maskspec.hugging_face.loading import load
 from maskspec_spec.errors import SetupError
 from maskspec_spec.streams import Stream, ids, reals, times
 
 
-def audit_arguments(target: str, streams: Sequence[str], trust_remote_code: bool) -> dict[str, Any]:
+def audit_arguments(
+    target: str, streams: Sequence[str], trust_remote_code: bool, tiny: bool
+) -> dict[str, Any]:
     given = {"streams": _parsed(streams)} if streams else {}
     if target.startswith("hf:"):
-        model = hugging_face.load(target.removeprefix("hf:"), trust_remote_code)
-        return hugging_face.causal_lm(model) | given
+        return load(target.removeprefix("hf:"), trust_remote_code, tiny) | given
+    if tiny:
+        raise SetupError("--tiny needs an hf: target")
     found = targets.load(target)
     if _is_factory(found):
         try:
@@ -54,12 +60,28 @@ def _stream(text: str) -> tuple[str, Stream]:
         statement: Any = ast.parse(text.strip()).body[0]
         name = statement.targets[0].id if hasattr(statement, "targets") else ""
         call = statement.value
-        make: Any = {"ids": ids, "reals": reals, "times": times}[call.func.id]
-        keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-        return name, make(*map(ast.literal_eval, call.args), **keywords)
+        makers: Any = {"ids": ids, "reals": reals, "times": times, "like": _like_file}
+        keywords = {str(keyword.arg): _value(keyword.value) for keyword in call.keywords}
+        return name, makers[call.func.id](*map(_value, call.args), **keywords)
     except SetupError:
         raise
     except (SyntaxError, ValueError, LookupError, AttributeError, TypeError) as error:
         raise SetupError(
             f"""cannot read the stream {text!r}: write 'ids(9)' or 'r=ids(2, see="before")'"""
+        ) from error
+
+
+def _value(node: ast.expr) -> Any:
+    """A literal, or a rule written as a lambda."""
+    if isinstance(node, ast.Lambda):
+        return eval(compile(ast.Expression(node), "--stream", "eval"), {"np": np})
+    return ast.literal_eval(node)
+
+
+def _like_file(path: str, **options: Any) -> Stream:
+    try:
+        return like(np.load(path), **options)
+    except (OSError, ValueError, EOFError) as error:
+        raise SetupError(
+            f"cannot use {path} as an example, saved by numpy.save: {error}"
         ) from error

@@ -12,8 +12,7 @@ from maskspec.auditing import rewrites
 from maskspec.auditing.isolation import Isolation
 from maskspec.auditing.private import FunctionMode
 from maskspec_spec.floats import epsilon
-
-_JITTER = 0.1
+from maskspec_spec.tolerance import JITTER, SCALES
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Condition:
 
 
 Conditions = tuple[Condition, ...]
+"""A mode first, then gradients on or off, then any others."""
 
 
 def named(conditions: Conditions) -> str:
@@ -105,7 +105,7 @@ def _jitter(sign: int, isolation: Isolation) -> None:
             if (pad_row := pad_rows.get(id(weight))) is not None:
                 still[pad_row] = False
             noise = torch.randn(int(still.sum()), generator=generator, device="cpu")
-            weight[still] += sign * _JITTER * noise.to(weight)
+            weight[still] += sign * JITTER * noise.to(weight)
 
 
 JITTERED = Condition("constant weights jittered", prepare=partial(_jitter, 1), alters=True)
@@ -127,7 +127,7 @@ def scaled(factor: float) -> Condition:
     return Condition(f"matrices scaled by {factor:g}", prepare=scale, alters=True, scale=factor)
 
 
-PEAKED = Condition("matrices scaled until attention is peaked", alters=True, scale=12)
+PEAKED = Condition("matrices scaled until attention is peaked", alters=True, scale=SCALES[-1])
 """Stands for `scaled` by a factor that depends on the model."""
 
 
@@ -149,7 +149,7 @@ def nudged(dtype: str, tables_too: bool) -> Condition:
 
 
 EXTRA = [Condition("bfloat16 autocast", lambda device: torch.autocast(device, torch.bfloat16))]
-"""Other ways that people run a torch model. Each is traced and edited at the first and last length.
+"""Other ways that people run a torch model. Each is tried in every mode, short and long.
 
 A model need not support them: the report says if one did not run.
 """

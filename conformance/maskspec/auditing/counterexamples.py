@@ -1,26 +1,30 @@
 """From each failure of a model to the smallest, and to the words and pictures that show it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from maskspec import engine
-from maskspec.auditing.comparison import Gap, gap_between, outcome_of, second_call
-from maskspec.auditing.conditions import named
+from maskspec.auditing.calls import Calls
+from maskspec.auditing.comparison import Gap, gap_between
+from maskspec.auditing.conditions import Condition, named
 from maskspec.auditing.crossing import crossing
 from maskspec.auditing.model import Model
+from maskspec.auditing.outcomes import outcome_of
 from maskspec.evidence import Evidence
 from maskspec.reporting.pictures import cropped, listed
-from maskspec.reporting.report import Counterexample, Picture
+from maskspec.reporting.report import Counterexample, Picture, Reach
+from maskspec_spec.batch import Batch
 from maskspec_spec.floats import Array
+from maskspec_spec.interface import valid_name
 from maskspec_spec.law import Law, NoEvidence, Violation
-from maskspec_spec.models import Batch, Experiment, ModelCase
+from maskspec_spec.models import Experiment, ModelCase
 from maskspec_strategies.model_cases import model_case
 from maskspec_strategies.picking import Edge, Pick
+from maskspec_strategies.stream_values import differing
 
 Cell = tuple[str, int, int]
 """A stream, a row and a step."""
@@ -36,12 +40,17 @@ def counterexample(
 ) -> Counterexample:
     """Shrinking tries at most `attempts` cases. `in_full` adds the map, which takes more calls."""
     found: Gap = failure.detail
+    if found.experiment.must_move:
+        call = f"{name} on every case"
+        return Counterexample("no output moves with the newest cell that it may read", call)
     original, budget = found.experiment.first, iter(range(attempts, 0, -1))
 
     def build(pick: Pick) -> Narrowed:
-        case = model_case(pick, model.interface, max(original.length, failure.size))
+        # Where the length cannot shrink, a second row keeps the call as it is really made.
+        least_rows = min(len(original.valid), 2) if model.interface.pinned else 1
+        case = model_case(pick, model.interface, max(original.length, failure.size), least_rows)
         cuts = [pick.integer("column", 0, len(case.columns) - 1)] if law.by_cuts else [0]
-        cells = case.batch.valid.size * len(case.batch.values)
+        cells = sum(len(values) * values.shape[1] for values in case.batch.values.values())
         case = replace(case, cuts=cuts, single_steps=failure.case["single steps"][0])
         return case, pick.integer("changed", 1, cells), pick.integer("differing", 1, cells)
 
@@ -66,14 +75,31 @@ def counterexample(
     first_case = engine.cases(build, [start.case], 0)[0][1][0]
     gap, case = (found, first_case) if best is start else best.detail
     details, pictures = _details(model, gap, case), []
-    if not gap.message:
-        with suppress(Violation, NoEvidence):
-            details |= crossing(model, case, gap)
-            pictures = _map(model, first_case, found, gap) if in_full else []
+    with suppress(Violation, NoEvidence):
+        details |= crossing(model, case, gap)
+        pictures = _map(model, first_case, found, gap) if in_full and not gap.message else []
     batch = gap.experiment.first
     call = f"{name} on {_counted(len(batch.valid), 'row')} of {_counted(batch.length, 'step')}"
     message = gap.message or _message(model, gap)
     return Counterexample(message, call, _inputs(gap.experiment), pictures, details, batch.length)
+
+
+def with_hint(
+    found: Counterexample, gap: Gap, reach: Mapping[str, Reach], measured_in: Condition
+) -> Counterexample:
+    """Add what the streams' reach says about the likely cause."""
+    measured = {name: each for name, each in reach.items() if each.back is not None}
+    edited_rows = {row for _, row, _ in _changed(gap.experiment)}
+    across_rows = edited_rows and gap.cell[0] not in edited_rows and measured_in in gap.conditions
+    hint = None
+    if gap.experiment.must_move:
+        ahead = ", ".join(f"{name} reaches {each.ahead} ahead" for name, each in measured.items())
+        hint = f"{ahead}: look for a second shift, or declare the see= that is meant"
+    elif across_rows and measured and all(r.back == 0 == r.ahead for r in measured.values()):
+        hint = (
+            "it mixes rows and never steps: if it takes (T, B, ...), set batch_first or transpose"
+        )
+    return replace(found, details={**found.details, "hint": hint}) if hint else found
 
 
 def _counted(count: int, noun: str) -> str:
@@ -84,13 +110,12 @@ def _changed(experiment: Experiment) -> list[Cell]:
     """The cells that an edit changes, the earliest first."""
     cells = []
     for name, old in () if experiment.change else experiment.first.values.items():
-        new = experiment.second.values[name]
-        differs = ((old != new) & ((old == old) | (new == new))).reshape(*old.shape[:2], -1)
-        cells += [(name, int(row), int(step)) for row, step in np.argwhere(differs.any(axis=2))]
+        differs = differing(old, experiment.second.values[name])
+        cells += [(name, int(row), int(step)) for row, step in np.argwhere(differs)]
     return sorted(cells, key=lambda cell: cell[2])
 
 
-def _part(experiment: Experiment, changed: int, differing: int) -> Experiment:
+def _part(experiment: Experiment, changed: int, unequal: int) -> Experiment:
     """An edit of its first `changed` cells, of which all but the last few are in both calls."""
     cells = _changed(experiment)[:changed]
 
@@ -102,7 +127,7 @@ def _part(experiment: Experiment, changed: int, differing: int) -> Experiment:
 
     if not cells:
         return experiment
-    return replace(experiment, first=with_edits(cells[:-differing]), second=with_edits(cells))
+    return replace(experiment, first=with_edits(cells[:-unequal]), second=with_edits(cells))
 
 
 def _gap_again(model: Model, experiment: Experiment, found: Gap, seed: int) -> Gap | None:
@@ -110,14 +135,13 @@ def _gap_again(model: Model, experiment: Experiment, found: Gap, seed: int) -> G
     conditions = found.conditions
     if bool(experiment.change) != bool(found.experiment.change) or experiment.needs_align:
         return None
-    baseline = lru_cache(1)(lambda batch, under: model.run(batch, under, seed))
+    calls = Calls(model, seed)
     with suppress(Violation, NoEvidence):
         if found.message or not experiment.judged.any():
-            gap = outcome_of(model, baseline, experiment, conditions, seed)[1]
-            return gap if isinstance(gap, Gap) else None
+            return outcome_of(calls, experiment, conditions)[2]
         first, second = (
-            baseline(experiment.first, conditions),
-            second_call(model, experiment, conditions, seed),
+            calls.run(experiment.first, conditions),
+            calls.second(experiment, conditions),
         )
         gap = replace(gap_between(model, first, second, experiment), conditions=conditions)
         return gap if gap.size > found.threshold else None
@@ -133,6 +157,7 @@ def _inputs(experiment: Experiment) -> dict[str, str]:
             inputs[f"{stream}'"] = listed(experiment.second.values[stream])
     if not first.valid.all():
         inputs["valid"] = listed(first.valid)
+    inputs |= {valid_name(axis): listed(v) for axis, v in first.other_valid.items() if not v.all()}
     if first.segment_ids.any():
         inputs["documents"] = listed(first.segment_ids)
     return inputs
@@ -140,8 +165,7 @@ def _inputs(experiment: Experiment) -> dict[str, str]:
 
 def _details(model: Model, gap: Gap, case: ModelCase) -> dict[str, str]:
     (row, column, feature), batch = gap.cell, gap.experiment.first
-    step = model.interface.output_steps(batch.length)[column]
-    where = f"row {row}, step {step}, feature {feature}"
+    where = f"row {row}, column {column}, feature {feature}"
     if gap.path not in ("", "output"):
         where += f" of {gap.path}"
     under = named(gap.conditions) if model.arrays == "torch" else f"{model.arrays} arrays"
@@ -155,20 +179,25 @@ def _details(model: Model, gap: Gap, case: ModelCase) -> dict[str, str]:
 
 def _message(model: Model, gap: Gap) -> str:
     experiment, (row, column, _) = gap.experiment, gap.cell
-    step = model.interface.output_steps(experiment.first.length)[column]
-    victim = f"the prediction for step {step}"
+    interface = model.interface
+    victim = f"the prediction for step {interface.output_steps(experiment.first.length)[column]}"
+    if interface.pooled:
+        victim = "the output"
+    elif any(stream.has_rule for stream in interface.streams.values()):
+        victim = f"output column {column}"
     if len(experiment.first.valid) > 1:
         victim += f" of row {row}"
     if not (cells := _changed(experiment)):
         return f"{victim} changes when {experiment.change}"
     stream, source_row, source = cells[0]
-    never = model.interface.streams[stream].see == "never"
-    what = "which it may never read" if never else experiment.culprit
+    what, declared = experiment.culprit, interface.streams[stream]
+    if declared.see == "never":
+        what = "which it may never read"
     if source_row != row:
         what += f" (row {source_row})"
     if len(cells) > 1:
         what += f", or one of {len(cells) - 1} other changed cells"
-    return f"{victim} depends on {stream}[{source}], {what}"
+    return f"{victim} depends on {f'{stream}[{source}]' if declared.axis else stream}, {what}"
 
 
 def _map(model: Model, case: ModelCase, found: Gap, smallest: Gap) -> list[Picture]:
@@ -177,20 +206,22 @@ def _map(model: Model, case: ModelCase, found: Gap, smallest: Gap) -> list[Pictu
     if not cells or cells[0][1] != smallest.cell[0]:
         return []
     stream, _, step = cells[0]
-    outputs, inputs = _around(smallest.cell[1], len(case.columns)), _around(step, batch.length)
+    valid = batch.valid_on(batch.axes[stream])
+    steps_in = valid.shape[1]
+    outputs, inputs = _around(smallest.cell[1], len(case.columns)), _around(step, steps_in)
     first = model.run(batch, found.conditions, case.seed)
     may_read = case.sight() & case.within_documents()
     moves, allowed = np.zeros((2, len(outputs), len(inputs)), bool)
     for place, source in enumerate(inputs):
-        cell = {stream: (batch.steps == source) & case.in_row(row)}
+        cell = {stream: (np.arange(steps_in) == source) & case.in_row(row)}
         edit = case.edit(cell, case.real, "")
         second = model.run(edit.second, found.conditions, case.seed)
-        allowed[:, place] = may_read.readers(cell)[row, outputs] & batch.valid[row, source]
+        allowed[:, place] = may_read.readers(cell)[row, outputs] & valid[row, source]
         for line, column in enumerate(outputs):
             one = replace(edit, judged=(case.columns == column) & case.in_row(row))
             moves[line, place] = gap_between(model, first, second, one).size > found.threshold
     allowed |= ~case.real[row, outputs, None]
-    steps = case.output_steps[outputs]
+    steps = outputs if model.interface.width_at else case.output_steps[outputs]
     caption = f"outputs {steps[0]}-{steps[-1]} down, {stream}[{inputs[0]}-{inputs[-1]}] across"
     caption += f", in a run of {batch.length} steps"
     return [

@@ -1,15 +1,10 @@
 """Running one experiment. Trouble under a condition of ours is not held against the model."""
 
-from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from math import inf, log
 
-import numpy as np
-
-from maskspec.auditing.comparison import Baseline, Gap, floor_for, gap_between, outcome_of
+from maskspec.auditing.calls import Calls
 from maskspec.auditing.conditions import (
-    COMPILED,
     EVAL,
     EXTRA,
     FLOAT64,
@@ -22,14 +17,14 @@ from maskspec.auditing.conditions import (
 )
 from maskspec.auditing.model import Model
 from maskspec.auditing.observation import largest_score
-from maskspec.auditing.schedule import Run
-from maskspec.evidence import Evidence
+from maskspec.auditing.outcomes import outcome_of
+from maskspec.evidence import DOUBTS, Evidence
 from maskspec_spec.law import NoEvidence, Violation
 from maskspec_spec.models import Experiment, ModelCase
-from maskspec_spec.tolerance import LEAST_EFFECT, PEAKED_SCORE
+from maskspec_spec.tolerance import LARGEST_SCALE, PEAKED_SCORE
+from maskspec_strategies.stream_values import differing
 
-DOUBTS = ("unsure", "unsteady")
-DECLARE_ALIGN = (
+_DECLARE_ALIGN = (
     "the output is shorter than the input, and is right only if it lines up with one end of it: "
     'declare align="start" if column t is about step t, as in lm(x)[:, :-1], or align="end" if '
     'the last column is about the last step (a stream with see="before" says that too)'
@@ -37,50 +32,53 @@ DECLARE_ALIGN = (
 
 
 def evidence_from(
-    model: Model,
-    law_id: str,
-    run: Run,
-    baseline: Baseline,
-    experiment: Experiment,
-    conditions: Conditions,
-    **known: bool,
+    calls: Calls, law_id: str, experiment: Experiment, conditions: Conditions, **known: bool
 ) -> list[Evidence]:
     """What the experiment shows, after any notes on conditions that had to be dropped."""
-    case, _, tasks = run
-    evidence = partial(Evidence, law_id, condition=named(conditions), size=case.batch.length)
-    pairs = zip(experiment.first.values.values(), experiment.second.values.values(), strict=True)
-    if not experiment.change and all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
+    mode, first = conditions[0], experiment.first
+    evidence = partial(
+        Evidence, law_id, condition=named(conditions), size=first.length, mode=mode.name
+    )
+    edited = (
+        differing(v, experiment.second.values[name]).any() for name, v in first.values.items()
+    )
+    if not experiment.change and not any(edited):
         return [evidence("not applicable", "no output has anything to be hidden from it")]
     try:
-        outcome, why = outcome_of(model, baseline, experiment, conditions, case.seed, **known)
+        outcome, why, gap = outcome_of(calls, experiment, conditions, **known)
     except NoEvidence as lack:
         return [evidence("not applicable" if experiment.optional else "nothing judged", str(lack))]
     except Violation as refusal:
         when = f"when {experiment.change}, " if experiment.change else ""
-        outcome, why = (
-            "not applicable" if experiment.optional else "unsure",
-            f"{when}the model {refusal}",
-        )
-    if isinstance(why, Gap):
-        is_open = experiment.needs_align
-        return [evidence("unsure", DECLARE_ALIGN) if is_open else evidence(outcome, detail=why)]
+        outcome, why, gap = "unsure", f"{when}the model {refusal}", None
+        if experiment.optional:
+            return [evidence("untried", f"{law_id} has no evidence {why}", condition=law_id)]
+    if experiment.alternative and outcome in ("failed", *DOUBTS):
+        other = evidence_from(calls, law_id, experiment.alternative, conditions, **known)
+        if other[-1].outcome not in DOUBTS:
+            return other
+    if outcome == "failed" and experiment.needs_align:
+        return [evidence("ambiguous", _DECLARE_ALIGN)]
 
-    is_scaled, is_extra = any(c.scale != 1 for c in conditions), conditions[-1] in EXTRA
+    is_scaled, is_extra = any(c.scale != 1 for c in conditions), bool(set(conditions) & set(EXTRA))
+    if outcome == "rounding" and (is_scaled or is_extra):
+        return [evidence("held")]
     if outcome not in DOUBTS:
-        return [
-            evidence("held" if outcome == "rounding" and (is_scaled or is_extra) else outcome, why)
-        ]
-    if "sample" in tasks or (is_scaled and FLOAT64 not in conditions):
+        return [evidence(outcome, why, detail=gap)]
+    if is_scaled and FLOAT64 not in conditions:
         return [evidence("not applicable", why)]
     if dropped := next((c for c in conditions if c == FLOAT64 or (c.alters and c.prepare)), None):
         plainer = tuple(condition for condition in conditions if condition != dropped)
-        found = evidence_from(model, law_id, run, baseline, experiment, plainer, **known)
-        note = evidence("untried", f"no evidence from {dropped.name}: {why}")
+        found = evidence_from(calls, law_id, experiment, plainer, **known)
+        note = evidence(
+            "untried", f"no evidence from {dropped.name}: {why}", condition=dropped.name
+        )
         return found if is_scaled or found[-1].outcome in DOUBTS else [note, *found]
-    if is_extra or (conditions[0] == EVAL and NO_GRADIENTS not in conditions):
-        return [evidence("untried", f"no evidence from {named(conditions)}: {why}")]
+    if is_extra or (mode == EVAL and NO_GRADIENTS not in conditions):
+        topic = conditions[-1].name if is_extra else named(conditions)
+        return [evidence("untried", f"no evidence from {topic}: {why}", condition=topic)]
     mend = '; if it is never trained through this call, declare modes=["eval"]'
-    return [evidence(outcome, f"{why} ({named(conditions)}){mend if TRAIN in conditions else ''}")]
+    return [evidence(outcome, f"{why} ({named(conditions)}){mend if mode == TRAIN else ''}")]
 
 
 def with_scale_found(model: Model, case: ModelCase, conditions: Conditions) -> Conditions:
@@ -106,22 +104,6 @@ def with_scale_found(model: Model, case: ModelCase, conditions: Conditions) -> C
             (factor, peak),
             float(f"{factor * (PEAKED_SCORE / peak) ** (1 / power):.2g}"),
         )
-        if factor == previous[0] or not 1 < factor < 1e5:
+        if factor == previous[0] or not 1 < factor < LARGEST_SCALE:
             break
     raise NoEvidence("it has no attention scores to make large")
-
-
-def idle_streams(model: Model, runs: Sequence[Run]) -> list[str]:
-    """The streams that move no output, and so could not show a leak either."""
-    streams = model.interface.streams
-    idle = [name for name, stream in streams.items() if stream.see != "never"]
-    tried = {(conditions, case.batch.length): case for case, conditions, _ in reversed(runs)}
-    for (conditions, _), case in reversed(tried.items()):
-        for name in idle[:] if len(conditions) <= 3 and COMPILED not in conditions else ():
-            edit = case.edit({name: case.cells(True)[name]}, case.real, "")
-            with suppress(Violation, NoEvidence):
-                first, second = (model.run(b, conditions, 0) for b in (edit.first, edit.second))
-                gap = gap_between(model, first, second, edit)
-                if gap.size > min(floor_for(first.dtypes.get(gap.path, ""), edit), LEAST_EFFECT):
-                    idle.remove(name)
-    return idle if any(stream.see != "never" for stream in streams.values()) else list(streams)

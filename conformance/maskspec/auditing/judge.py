@@ -1,23 +1,28 @@
 """Judging one case of a model by every law: a proof where it can be had, and experiments."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from maskspec.auditing.comparison import Baseline
-from maskspec.auditing.conditions import COMPILED, EXTRA, FLOAT64, Conditions
-from maskspec.auditing.experiments import DECLARE_ALIGN, DOUBTS, evidence_from, with_scale_found
+from maskspec.auditing.calls import Calls
+from maskspec.auditing.conditions import COMPILED, EXTRA, FLOAT64
+from maskspec.auditing.experiments import evidence_from, with_scale_found
 from maskspec.auditing.model import Model
 from maskspec.auditing.proof import place_of, proofs
 from maskspec.auditing.schedule import Run
 from maskspec.engine import SMALL
-from maskspec.evidence import Evidence
+from maskspec.evidence import DOUBTS, Evidence
 from maskspec_spec.dependency import Dependency
 from maskspec_spec.floats import Array
 from maskspec_spec.law import Law, NoEvidence
+from maskspec_spec.models import Experiment, ModelCase
+
+Attempt = Callable[[Experiment], list[Evidence]]
+Cut = int | Array
+"""An output column, or one for each row as (B, 1)."""
 
 _SAMPLED_CUTS = 3
 _CONFIRMING_EDITS = 2
@@ -27,76 +32,106 @@ def judge(
     model: Model, run: Run, laws: Sequence[Law[Any]], earlier: Sequence[Evidence]
 ) -> Iterator[Evidence]:
     case, conditions, tasks = run
-    baseline = lru_cache(2)(lambda batch, under: model.run(batch, under, case.seed))
-    allowed: dict[str, Dependency] = {}
-    applicable = []
+    calls, allowed, due = Calls(model, case.seed), dict[str, Dependency](), []
     for law in laws:
         try:
             if law.dependency:
                 allowed[law.id] = law.dependency(case)
-            if law.dependency or "compare" in tasks:
-                applicable.append(law)
         except NoEvidence as lack:
             yield Evidence(law.id, "not applicable", str(lack))
-    if "trace" in tasks and allowed:
-        yield from proofs(model, case, conditions, allowed, baseline)
+            continue
+        if law.needs_one_case:
+            is_shown = any(e.law == law.id and e.outcome == "held" for e in earlier)
+            if tasks & {"compare", "sweep", "sweep each layout"} and not is_shown:
+                due.append(law)
+        elif law.dependency or "compare" in tasks:
+            due.append(law)
+    traced = list(proofs(calls, case, conditions, allowed)) if "trace" in tasks and allowed else []
+    yield from traced
+    unsteady = any(e.outcome == "unsteady" and e.mode == conditions[0].name for e in earlier)
+    # Once a law has failed, rows may be mixed, and a cut for each would seldom settle anything.
+    rows_apart = not case.batch.has_pads and all(each.outcome != "failed" for each in earlier)
     resolved = cache(lambda: with_scale_found(model, case, conditions))
-    for law in applicable:
+    for law in due:
+        own = [each for each in (*earlier, *traced) if each.law == law.id]
+        suspects = {e.place: e.columns for e in own if e.outcome in ("proved", "unproved")}
+        # Where the plain call is proved, rounding has no path from a hidden cell to an output.
+        exact = conditions[-1] in EXTRA and suspects.get(place_of(case, conditions[:-1])) == ()
+        open_columns = suspects.get(place_of(case, conditions), tuple(case.columns.tolist()))
+        known = {"exact": exact, "unsteady": unsteady}
+        attempt = partial(_attempt, calls, law, run, resolved, known)
         try:
-            yield from _experiments(model, run, law, earlier, baseline, resolved)
+            if open_columns or tasks & {"confirm", "compare"}:
+                yield from _experiments(law, run, own, open_columns, exact, attempt, rows_apart)
         except NoEvidence as lack:
             yield Evidence(law.id, "not applicable", str(lack))
+
+
+def _attempt(
+    calls: Calls,
+    law: Law[Any],
+    run: Run,
+    conditions: Callable[[], Any],
+    known: dict[str, bool],
+    experiment: Experiment,
+) -> list[Evidence]:
+    """A batch that was drawn at random is one that the model may refuse."""
+    found = evidence_from(calls, law.id, experiment, conditions(), **known)
+    if "sample" in run[2] and found[-1].outcome in ("untried", *DOUBTS):
+        return [replace(found[-1], outcome="not applicable")]
+    return found
 
 
 def _experiments(
-    model: Model,
-    run: Run,
     law: Law[Any],
-    earlier: Sequence[Evidence],
-    baseline: Baseline,
-    resolved: Callable[[], Conditions],
+    run: Run,
+    own: Sequence[Evidence],
+    open_columns: Sequence[int],
+    exact: bool,
+    attempt: Attempt,
+    rows_apart: bool,
 ) -> Iterator[Evidence]:
-    case, conditions, tasks = run
-    own = [each for each in earlier if each.law == law.id]
-    suspects = {e.place: e.columns for e in own if e.outcome in ("proved", "unproved")}
-    open_columns = suspects.get(place_of(case, conditions), tuple(case.columns.tolist()))
-    if not (open_columns or tasks & {"confirm", "compare"}):
-        return
-    # Where the plain call is proved, rounding has no path from a hidden cell to a judged output.
-    exact = conditions[-1] in EXTRA and suspects.get(place_of(case, conditions[:-1])) == ()
-    mode = conditions[0].name
-    unsteady = any(e.outcome == "unsteady" and e.condition.startswith(mode) for e in earlier)
-    attempt = partial(evidence_from, model, law.id, run, baseline, exact=exact, unsteady=unsteady)
-    # One sweep for each mode, length and kind of arithmetic, in whichever layout first needs it.
-    sweep = mode, case.batch.length, FLOAT64 in conditions, COMPILED in conditions, exact
-    swept = {column for each in own if each.place == sweep for column in each.columns}
-    unswept = [c for c in open_columns if c not in swept] if exact or "sweep" in tasks else []
-    cuts = _cuts(run, open_columns, unswept) if law.by_cuts else [0]
-    align_is_open, edits = any(each.reason == DECLARE_ALIGN for each in own), 0
-    while cuts:
-        cut = cuts.pop(0)
+    """A law's experiments on one case, until one settles it. `own` is its evidence so far."""
+    case, _, tasks = run
+    sweep, unswept = _sweep_of(run, exact), []
+    if (exact or tasks & {"sweep", "sweep each layout"}) and not law.needs_one_case:
+        swept = {column for each in own if each.place == sweep for column in each.columns}
+        unswept = [column for column in open_columns if column not in swept]
+    is_ambiguous, edits = any(each.outcome == "ambiguous" for each in own), 0
+    for cut in _cuts(run, open_columns, unswept, rows_apart) if law.by_cuts else [0]:
         for experiment in law.judge(replace(case, cuts=[cut])):
             confirms = "confirm" in tasks and edits < _CONFIRMING_EDITS
             is_due = "compare" in tasks if experiment.change else open_columns or confirms
-            if not is_due or (experiment.needs_align and align_is_open):
+            if not is_due or (experiment.needs_align and is_ambiguous):
                 continue
             edits += 0 if experiment.change else 1
-            *notes, found = attempt(experiment, resolved())
+            *notes, found = _in_single_rows(law, case, cut, experiment, attempt)
             yield from notes
-            if found.outcome in ("failed", *DOUBTS) and np.ndim(cut):
-                # Another row's edit may be the cause, so all rows share each cut from here on.
-                cuts = [int(column) for each in (cut, *cuts) for column in np.ravel(each)]
-                break
-            columns = tuple(np.ravel(cut).tolist()) if unswept else ()
-            yield replace(found, place=sweep, columns=columns, case={"column": (cut,)})
-            align_is_open = align_is_open or found.reason == DECLARE_ALIGN
-            is_stuck = found.outcome in DOUBTS and not (experiment.change or experiment.needs_align)
-            if found.outcome == "failed" or is_stuck:
+            yield replace(
+                found, place=sweep, columns=tuple(np.ravel(cut).tolist()) if unswept else ()
+            )
+            is_ambiguous = is_ambiguous or found.outcome == "ambiguous"
+            is_stuck = found.outcome in ("unsure", "unsteady") and not experiment.change
+            if (
+                found.outcome == "failed"
+                or is_stuck
+                or (law.needs_one_case and found.outcome == "held")
+            ):
                 return
 
 
-def _cuts(run: Run, open_columns: Sequence[int], unswept: list[int]) -> list[int | Array]:
-    """A few cuts always. Those of a sweep follow, a different one in each row of a call."""
+def _sweep_of(run: Run, exact: bool) -> Hashable:
+    """Cases that agree in this share one sweep, which the first to need it makes."""
+    case, conditions, tasks = run
+    batch, arithmetic = case.batch, (FLOAT64 in conditions, COMPILED in conditions, exact)
+    layout = (
+        (batch.has_pads, bool(batch.segment_ids.any())) if "sweep each layout" in tasks else None
+    )
+    return conditions[0], batch.length, case.is_example, arithmetic, layout
+
+
+def _cuts(run: Run, open_columns: Sequence[int], unswept: list[int], rows_apart: bool) -> list[Cut]:
+    """A few cuts always, then a sweep's: a different one in each row, if `rows_apart`."""
     case, _, tasks = run
     if 0 < len(open_columns) <= SMALL and "sample" not in tasks:
         return [*open_columns]
@@ -108,4 +143,33 @@ def _cuts(run: Run, open_columns: Sequence[int], unswept: list[int]) -> list[int
     rows = len(case.batch.valid)
     together = [np.resize(unswept[n : n + rows], (rows, 1)) for n in range(0, len(unswept), rows)]
     # Half precision merges late positions first, so the last cut that hides anything is tried.
-    return [columns[-2], *shuffled[: _SAMPLED_CUTS - 1], *together]
+    sampled = [columns[-2], *shuffled[: _SAMPLED_CUTS - 1]]
+    return [*sampled, *(together if rows_apart else unswept)]
+
+
+def _in_single_rows(
+    law: Law[Any], case: ModelCase, cut: Cut, experiment: Experiment, attempt: Attempt
+) -> list[Evidence]:
+    """Where rows have different cuts, another row's edit may be what moved an output.
+
+    So such an edit is made again in each row alone, and then at each cut in all rows.
+    """
+    found = attempt(experiment)
+    if isinstance(cut, int):
+        return [replace(each, case={"column": cut}) for each in found]
+    if found[-1].outcome not in ("failed", *DOUBTS):
+        return found
+    for row, column in enumerate(cut.ravel().tolist()):
+        values = {name: stream.copy() for name, stream in experiment.first.values.items()}
+        for name, stream in values.items():
+            stream[row] = experiment.second.values[name][row]
+        second, judged = (
+            replace(experiment.first, values=values),
+            experiment.judged & case.in_row(row),
+        )
+        alone = replace(experiment, second=second, judged=judged)
+        for again in (alone, *law.judge(replace(case, cuts=[column]))):
+            found = _in_single_rows(law, case, column, again, attempt)
+            if found[-1].outcome in ("failed", *DOUBTS):
+                return found
+    return found

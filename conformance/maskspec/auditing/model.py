@@ -17,10 +17,13 @@ from maskspec.auditing.isolation import Isolation
 from maskspec.auditing.outputs import arrays_in, as_tensor, untrimmed
 from maskspec.randomness import fingerprint, fingerprint_if_unused, global_generators, reseed
 from maskspec.targets import describe_error
+from maskspec_spec.batch import Batch
 from maskspec_spec.errors import SetupError
+from maskspec_spec.interface import OPTIONAL_INPUTS, Interface, valid_name
 from maskspec_spec.law import Violation
-from maskspec_spec.models import Batch, Interface
+from maskspec_spec.models import Experiment
 from maskspec_spec.oracle import position_ids
+from maskspec_spec.streams import TIME
 
 
 @dataclass(frozen=True)
@@ -55,21 +58,27 @@ class Model:
     before_call: Callable[[str], None] = field(default=lambda doing: None)
 
     def inputs(self, batch: Batch, conditions: Conditions) -> dict[str, Any]:
-        """On the model's device, and in its dtype."""
-        like, takes = self._first_tensor(), self.interface.takes
-        dtype = "float64" if FLOAT64 in conditions or self.arrays == "numpy" else None
+        """On the model's device, and in its dtype unless an example had its own."""
+        like, interface = self._first_tensor(), self.interface
         extras = {"valid": batch.valid, "segment_ids": batch.segment_ids}
-        if "position_ids" in (*takes, *(self.interface.step_takes or ())):
+        extras |= {valid_name(axis): valid for axis, valid in batch.other_valid.items()}
+        if "position_ids" in (*interface.takes, *(interface.step_takes or ())):
             extras["position_ids"] = position_ids(batch.valid, batch.segment_ids)
-        return {
-            name: native(
-                values,
-                self.arrays,
-                dtype or dtype_name(like.dtype) if values.dtype.kind == "f" else None,
-                str(like.device),
-            )
-            for name, values in {**extras, **batch.values}.items()
+        inputs = {
+            name: native(v, self.arrays, None, str(like.device)) for name, v in extras.items()
         }
+        for name, stream in interface.streams.items():
+            values, dtype = batch.values[name] if stream.axis else batch.values[name][:, 0], None
+            if values.dtype.kind == "f":
+                dtype = (
+                    "float64" if FLOAT64 in conditions else stream.dtype or dtype_name(like.dtype)
+                )
+            inputs[name] = native(values, self.arrays, dtype, str(like.device))
+        return inputs
+
+    def _given(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        interface = self.interface
+        return {name: inputs[name] for name in interface.streams if name not in interface.ungiven}
 
     def _first_tensor(self) -> Tensor:
         roots = self.isolation.roots
@@ -80,7 +89,7 @@ class Model:
 
     def invoke(self, batch: Batch, inputs: Mapping[str, Any]) -> dict[str, Any]:
         given = [name for name in self.interface.takes if name not in batch.omitted]
-        streams = {name: inputs[name] for name in self.interface.streams}
+        streams = self._given(inputs)
         leading, by_name = ([], streams) if self.by_name else (streams.values(), {})
         with _blaming_the_model():
             output = self.fn(*leading, **by_name, **{name: inputs[name] for name in given})
@@ -104,10 +113,11 @@ class Model:
         generators, draws = (*self.generators, *self.isolation.generators), list[int]()
         before = fingerprint_if_unused(seed, generators, len(global_generators()))
         reseed(seed, generators)
+        device_type = self._first_tensor().device.type
         with ExitStack() as stack:
             stack.enter_context(private.compilation(COMPILED in conditions))
             for condition in conditions:
-                stack.enter_context(condition.around_call(self._first_tensor().device.type))
+                stack.enter_context(condition.around_call(device_type))
             yield draws
         draws += [0 if a == b else a for a, b in zip(fingerprint(generators), before, strict=True)]
 
@@ -117,7 +127,7 @@ class Model:
         conditions: Conditions,
         seed: int,
         *,
-        splits: tuple[int, ...] | None = None,
+        stepwise: Experiment | None = None,
         fresh: bool = True,
         within: AbstractContextManager[object] | None = None,
     ) -> Output:
@@ -128,12 +138,12 @@ class Model:
         inputs = self.inputs(batch, conditions)
         given = {name: to_numpy(value) for name, value in inputs.items()}
         with self.calling(conditions, seed) as draws, within or nullcontext():
-            arrays = self.invoke(batch, inputs) if splits is None else self.stepped(inputs, splits)
+            arrays = self.stepped(inputs, stepwise) if stepwise else self.invoke(batch, inputs)
         judged, width = self.judged(arrays, batch), len(self.interface.output_steps(batch.length))
         values = {path: as_tensor(array) for path, array in judged.items()}
         same = {n: np.array_equal(to_numpy(inputs[n]), given[n], equal_nan=True) for n in inputs}
         return Output(
-            {p: untrimmed(v.reshape(*v.shape[:2], -1), batch, width) for p, v in values.items()},
+            {p: untrimmed(self.by_columns(v), batch, width) for p, v in values.items()},
             {
                 path: dtype_name(getattr(judged[path], "dtype", v.dtype))
                 for path, v in values.items()
@@ -146,21 +156,31 @@ class Model:
         """The first array, and every other with its rows and steps."""
         timed = {path: array for path, array in arrays.items() if path not in self.unjudged}
         shape, rows = tuple(next(iter((timed or arrays).values())).shape), len(batch.valid)
-        if not timed or len(shape) < 2 or shape[0] != rows or 0 in shape:
-            raise Violation(f"returned shape {shape} for {rows} rows of {batch.length} steps")
+        if not timed or shape[:1] != (rows,) or 0 in shape:
+            hint = ", as if time came first" if shape[:2] == (batch.length, rows) else ""
+            raise Violation(f"returned shape {shape} for {rows} rows of {batch.length} steps{hint}")
+        axes = 1 if self.interface.pooled else 2
         alike = {
-            path: array for path, array in timed.items() if tuple(array.shape[:2]) == shape[:2]
+            path: array
+            for path, array in timed.items()
+            if tuple(array.shape[:axes]) == shape[:axes]
         }
         return {path: array for path, array in alike.items() if 0 not in array.shape}
 
-    def stepped(self, inputs: Mapping[str, Any], splits: tuple[int, ...]) -> dict[str, Any]:
-        assert self.step is not None
-        state, outputs = None, []
-        for start, stop in pairwise(accumulate(splits, initial=0)):
-            piece = {name: _own_copy(values[:, start:stop]) for name, values in inputs.items()}
+    def by_columns(self, values: Tensor) -> Tensor:
+        """As (B, columns, features)."""
+        is_one_column = self.interface.pooled or values.ndim < 2
+        return values.reshape(len(values), 1 if is_one_column else values.shape[1], -1)
+
+    def stepped(self, inputs: Mapping[str, Any], experiment: Experiment) -> dict[str, Any]:
+        assert self.step is not None and experiment.splits is not None
+        state, outputs, axes = None, [], experiment.second.axes
+        cut = {*OPTIONAL_INPUTS, *(name for name in axes if axes[name] == TIME)} - experiment.uncut
+        for start, stop in pairwise(accumulate(experiment.splits, initial=0)):
+            piece = {n: _own_copy(v[:, start:stop] if n in cut else v) for n, v in inputs.items()}
             by_name = {name: piece[name] for name in self.interface.step_takes or ()}
             with _blaming_the_model():
-                answer = self.step(*(piece[n] for n in self.interface.streams), state, **by_name)
+                answer = self.step(*self._given(piece).values(), state, **by_name)
             if not isinstance(answer, tuple | list) or len(answer) != 2:
                 raise SetupError("step must return a pair: (output, state)")
             outputs.append({path: as_tensor(array) for path, array in arrays_in(answer[0]).items()})
@@ -170,7 +190,7 @@ class Model:
         for path in outputs[0].keys() - self.per_key - self.unjudged | {first}:
             parts = [output[path] for output in outputs if path in output]
             if len({(part.shape[:1], part.shape[2:]) for part in parts}) == 1 and parts[0].ndim > 1:
-                joined[path] = torch.cat(parts, 1)
+                joined[path] = torch.cat(parts, 1)[:, -experiment.judged.shape[1] :]
         if first not in joined:
             raise Violation("gave pieces from step that do not join along their second axis")
         return {first: joined[first]} | joined
@@ -181,6 +201,10 @@ def _blaming_the_model() -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
+        if getattr(error, "is_maskspecs", False):
+            raise Violation(
+                f"could not be run, since maskspec's own handling {describe_error(error)}"
+            ) from error
         raise Violation(describe_error(error)) from error
 
 

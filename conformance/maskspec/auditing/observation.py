@@ -11,9 +11,10 @@ from maskspec.arrays import dtype_name
 from maskspec.auditing import private
 from maskspec.auditing.conditions import COMPILED, Conditions
 from maskspec.auditing.model import Model
+from maskspec.auditing.rewrites import MEANS
+from maskspec_spec.batch import Batch
 from maskspec_spec.floats import epsilon
 from maskspec_spec.law import Violation
-from maskspec_spec.models import Batch
 
 _COMPARISONS = {"eq": [0], "ne": [0], "isin": [0], "lt": [-1, 0], "ge": [-1, 0]}
 _COMPARISONS |= {"le": [0, 1], "gt": [0, 1]}
@@ -28,6 +29,9 @@ class Observation:
     """The least exact format in which a number was rounded."""
     draws: list[object] = field(default_factory=list)
     """The name and shapes of each random operation."""
+    draws_follow_input: bool = False
+    """Whether the input can decide which step gets which random number."""
+    _is_routed: bool = False
     compared: list[int] = field(default_factory=list)
     """The constants that whole numbers were compared with."""
     compiled: bool = False
@@ -40,6 +44,18 @@ class Observation:
         self.compiled = self.compiled or private.inside_compiled()
         if torch.Tag.nondeterministic_seeded in func.tags:
             self.draws.append((name, [arg.shape for arg in args if isinstance(arg, Tensor)]))
+            is_sampler = name.removesuffix("_with_noise") in MEANS
+            self.draws_follow_input = self.draws_follow_input or is_sampler or self._is_routed
+        by_flags = name == "index" and any(getattr(i, "dtype", None) == torch.bool for i in args[1])
+        if by_flags or name in (
+            "sort",
+            "topk",
+            "nonzero",
+            "masked_select",
+            "unique_dim",
+            "_unique2",
+        ):
+            self._is_routed = True
         for side in args[:2] if name in _COMPARISONS else ():
             self.compared += [n + offset for n in _constants(side) for offset in _COMPARISONS[name]]
         for output in result if isinstance(result, tuple | list) else [result]:

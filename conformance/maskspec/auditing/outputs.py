@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
-from types import SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from maskspec.arrays import to_numpy
+from maskspec_spec.batch import Batch
 from maskspec_spec.law import Violation
-from maskspec_spec.models import Batch
+
+_DEPTH = 8
+"""How deep arrays are looked for, which also ends a cycle."""
 
 
 def arrays_in(output: Any) -> dict[str, Any]:
     """Every array in an output, by its path. Logits come first, and scalars such as a loss last."""
-    found = dict(_leaves(output, "output"))
+    found = dict(_leaves(output, "output", _DEPTH))
     if hasattr(getattr(output, "logits", None), "shape"):
         found = {"output.logits": output.logits} | found
     if not found:
@@ -28,7 +31,7 @@ def arrays_in(output: Any) -> dict[str, Any]:
     return {path: found[path] for path in order}
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     if hasattr(value, "shape") and not callable(value.shape):
         yield path, value
         return
@@ -39,10 +42,12 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         parts = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     elif is_dataclass(value) and not isinstance(value, type):
         parts = ((name, getattr(value, name, None)) for name in value.__dataclass_fields__)
-    elif isinstance(value, SimpleNamespace) or path == "output":
+    elif not callable(value) and not isinstance(value, ModuleType):
         parts = getattr(value, "__dict__", {}).items()
-    for key, part in parts:
-        yield from _leaves(part, f"{path}.{key}" if isinstance(key, str) else f"{path}[{key}]")
+    for key, part in parts if depth else ():
+        yield from _leaves(
+            part, f"{path}.{key}" if isinstance(key, str) else f"{path}[{key}]", depth - 1
+        )
 
 
 def as_tensor(array: Any) -> Tensor:

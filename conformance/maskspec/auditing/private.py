@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from importlib import import_module
 from traceback import walk_stack
 from typing import Any
@@ -22,6 +22,19 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """Is given a torch function or operation with its arguments, and returns its result."""
 
 
+def _handled(handle: Handler, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """If a handler raises where the plain call does not, the error is marked as ours."""
+    try:
+        return handle(func, args, kwargs)
+    except IndexError:  # Running it again could trip a CUDA assertion.
+        raise
+    except Exception as error:
+        with suppress(Exception):
+            func(*args, **kwargs)
+            error.__dict__["is_maskspecs"] = True
+        raise
+
+
 class FunctionMode(TorchFunctionMode):
     """Sends every torch function to `handle`. That turns off torch's fused inference path."""
 
@@ -30,7 +43,7 @@ class FunctionMode(TorchFunctionMode):
         self.handle = handle
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handle(func, args, kwargs or {})
+        return _handled(self.handle, func, args, kwargs or {})
 
 
 class OperationMode(TorchDispatchMode):
@@ -45,7 +58,7 @@ class OperationMode(TorchDispatchMode):
         return False  # Skipping it would import it, which takes longer than most audits.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handle(func, args, kwargs or {})
+        return _handled(self.handle, func, args, kwargs or {})
 
 
 def bound_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,87 +1,152 @@
 """First calls: which arrays, modules, lengths and modes a model takes, and how its output lies."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
-from maskspec.arrays import Arrays
+from maskspec.arrays import Arrays, is_tensor
 from maskspec.auditing import private
+from maskspec.auditing.alignment import Shapes, lined_up
 from maskspec.auditing.conditions import (
-    AS_FOUND,
     EVAL,
-    FROZEN,
-    GRADIENTS,
     NO_GRADIENTS,
     TRAIN,
     Condition,
     Conditions,
 )
-from maskspec.auditing.isolation import referred_to
 from maskspec.auditing.model import Model
-from maskspec.auditing.observation import Observation, observed
-from maskspec.auditing.snapshot import Snapshot
+from maskspec.auditing.observation import Observation
+from maskspec.auditing.outputs import as_tensor
+from maskspec_spec.batch import Batch
 from maskspec_spec.errors import SetupError
+from maskspec_spec.interface import Interface
 from maskspec_spec.law import Violation
-from maskspec_spec.models import Batch, Interface
-from maskspec_strategies.model_cases import plain_batch, rows_at
+from maskspec_spec.streams import rule_matrix
+from maskspec_strategies.model_cases import axis_lengths, plain_batch, rows_at
 
 # Short, a multiple of the usual chunk sizes, and past 256. Of each, the first that runs is used.
 _LADDERS = ((12, 16, 8, 6, 4), (128, 64, 32), (300, 512, 256, 200, 100, 70, 50, 20))
 # A model of one fixed width takes one step more if it shifts its input.
 _FIXED = tuple(n + more for n in (10, 24, 48, 96, 1024, *sum(_LADDERS, ())) for more in (0, 1))
-_MEND = "it must return (B, T', ...), with one column for each step"
-_MOST_SPECIAL = 12
-
-Shapes = Mapping[str, tuple[int, ...]]
+_MEND = "it must return (B, T', ...), and is given (B, T, ...): transpose both if it is time-first"
 
 
-def probed(model: Model, mode: Condition) -> tuple[Model, list[int], list[str]]:
-    """The model with what its first calls showed, the lengths to run, and notes for the report."""
-    pinned, conditions = model.interface.pinned, (mode, NO_GRADIENTS)
-    shapes: dict[int, Shapes] = {}
+@dataclass(frozen=True)
+class Probe:
+    model: Model
+    """With what its first calls showed."""
+    lengths: list[int]
+    more_lengths: list[int]
+    """Those that are only tried briefly."""
+    notes: list[str]
+    doubts: list[str]
+    """Why no law can be settled, if a length that matters did not run."""
+
+
+def probed(model: Model, mode: Condition, more: Sequence[int]) -> Probe:
+    interface, conditions = model.interface, (mode, NO_GRADIENTS)
+    example = interface.example_shape and interface.example_shape[1]
+    more = [*more, example] if example and not interface.pinned else more
+    ladders = [(length,) for length in interface.pinned] if interface.pinned else [*_LADDERS]
+    ladders += [(length,) for length in more]
+    fixed = [] if interface.pinned else [_FIXED]
     refusals: dict[int, Violation] = {}
-    ladders = [(length,) for length in pinned] if pinned else _LADDERS
-    for ladder in (*ladders, () if pinned else _FIXED):
-        for length in () if ladder is _FIXED and shapes else ladder:
-            try:
-                model = model if shapes else _with_its_arrays(model, conditions, length)
-                shapes[length] = _shapes(model, conditions, length)
+    equal = replace(model, interface=replace(interface, equal_axes=True))
+    for candidate in (model, equal) if interface.other_axes else (model,):
+        for attempt in (ladders, fixed):
+            model, shapes = _climbed(candidate, conditions, attempt, refusals)
+            if shapes:
                 break
-            except Violation as refusal:
-                refusals.setdefault(length, refusal)
-    if not shapes:
+        if shapes:
+            break
+    else:
         raise _never_ran(model, conditions, refusals)
     lengths = sorted(shapes)
     for length in (lengths[0] - 1, lengths[0] - 2, lengths[0] + 1):  # Two show any stride.
         if length > 0 and len(shapes) < len(lengths) + 2:
             with suppress(Violation):
                 shapes[length] = _shapes(model, conditions, length)
-    model = _lined_up(model, shapes)
+    model = lined_up(model, shapes, cache(partial(_width, model, conditions)))
     if len(shapes) == 1:  # It takes no other length.
         model = replace(model, interface=replace(model.interface, pinned=lengths))
-    refused = [ladder[0] for ladder in ladders if ladder[0] in refusals]
+    # A model that is given x[:, :-1] sees a multiple of 64 only if x is one step longer.
+    for shifted in [
+        n + model.interface.lag for n in lengths if n in _LADDERS[1] and model.interface.lag
+    ]:
+        if not model.interface.pinned and _width(model, conditions, shifted):
+            lengths = sorted({*lengths, shifted})
+    _check_rules(model.interface, lengths)
+    refused = [ladder[0] for ladder in ladders if ladder[0] not in shapes]
     notes = [f"length {length} was not run: the model {refusals[length]}" for length in refused]
+    # Between two lengths that run, a refusal is no limit: the usual chunk sizes break it.
+    odd = [_LADDERS[1][0]] if {_LADDERS[0][0], _LADDERS[2][0]} <= shapes.keys() else []
+    doubts = [
+        f"at length {length} the model {refusals[length]}; declare only lengths that it takes"
+        for length in interface.pinned or odd
+        if length in refused
+    ]
     if model.unjudged:
         paths = sorted(model.unjudged)
-        more = f" and {len(paths) - 4} more" if paths[4:] else ""
-        notes.append(f"not judged, having other rows or steps: {', '.join(paths[:4])}{more}")
-    return replace(model, warm_up=_warm_up(model, conditions, lengths[-1])), lengths, notes
+        rest = f" and {len(paths) - 4} more" if paths[4:] else ""
+        notes.append(f"not judged, having other rows or steps: {', '.join(paths[:4])}{rest}")
+    usual = [n for n in lengths if n not in more or n in sum(_LADDERS, ())] or lengths[:1]
+    model = replace(model, warm_up=_warm_up(model, conditions, usual[-1]))
+    return Probe(model, usual, [length for length in lengths if length not in usual], notes, doubts)
 
 
-def _batch(interface: Interface, length: int, extremes: bool = True) -> Batch:
+def _climbed(
+    model: Model,
+    conditions: Conditions,
+    ladders: Sequence[Sequence[int]],
+    refusals: dict[int, Violation],
+) -> tuple[Model, dict[int, Shapes]]:
+    """The output shapes at the first length of each ladder that the model takes."""
+    shapes: dict[int, Shapes] = {}
+    for ladder in ladders:
+        for length in ladder:
+            try:
+                model = model if shapes else _with_its_arrays(model, conditions, length)
+                shapes[length] = _shapes(model, conditions, length)
+                break
+            except Violation as refusal:
+                refusals.setdefault(length, refusal)
+    return model, shapes
+
+
+def _width(model: Model, conditions: Conditions, length: int) -> int | None:
+    with suppress(Violation):
+        return next(iter(_shapes(model, conditions, length).values()))[1] if length > 0 else None
+    return None
+
+
+def _check_rules(interface: Interface, lengths: Sequence[int]) -> None:
+    for name, stream in interface.streams.items():
+        if stream.has_rule:
+            sizes = [(n, axis_lengths(interface, n).get(str(stream.axis), n)) for n in lengths]
+            matrices = [
+                rule_matrix(name, stream, len(interface.output_steps(n)), s) for n, s in sizes
+            ]
+            if not any(matrix.any() for matrix in matrices):
+                raise SetupError(
+                    f'the rule of {name} allows nothing: mend it, or declare see="never"'
+                )
+
+
+def probe_batch(interface: Interface, length: int, extremes: bool = True) -> Batch:
     """With `extremes`, the ids hold both ends of their range. Else they are all the second."""
     batch = plain_batch(interface, rows_at(length), length, 0)
     for name, stream in interface.streams.items():
-        if stream.kind == "ids" and extremes:
+        if stream.kind == "ids" and extremes and not stream.rising:
             batch.values[name][0, 0], batch.values[name][1, -1] = stream.high - 1, stream.low
-        elif stream.kind == "ids":
+        elif stream.kind == "ids" and not extremes:
             batch.values[name][:] = stream.low + 1
     return batch
 
 
-def _arrays(model: Model, conditions: Conditions, batch: Batch) -> dict[str, Any]:
+def first_arrays(model: Model, conditions: Conditions, batch: Batch) -> dict[str, Any]:
     """One call, which adopts the modules that it meets and refuses ids past an embedding."""
     training = {EVAL: False, TRAIN: True}.get(conditions[0])
     for watched in (True, False):
@@ -97,12 +162,14 @@ def _arrays(model: Model, conditions: Conditions, batch: Batch) -> dict[str, Any
                 raise refusal.__cause__ from None
             if not watched or isinstance(refusal.__cause__, IndexError):
                 raise
-    model.judged(arrays, batch)
+    for array in model.judged(arrays, batch).values():
+        if not is_tensor(array):
+            as_tensor(array)  # Raises Violation if it holds no numbers.
     return arrays
 
 
 def _shapes(model: Model, conditions: Conditions, length: int) -> Shapes:
-    arrays = _arrays(model, conditions, _batch(model.interface, length))
+    arrays = first_arrays(model, conditions, probe_batch(model.interface, length))
     return {path: tuple(array.shape) for path, array in arrays.items()}
 
 
@@ -114,7 +181,7 @@ def _with_its_arrays(model: Model, conditions: Conditions, length: int, ends: bo
     for kind in ("torch", *kinds):
         candidate = replace(model, arrays=kind)
         try:
-            arrays = _arrays(candidate, conditions, _batch(model.interface, length, ends))
+            arrays = first_arrays(candidate, conditions, probe_batch(model.interface, length, ends))
         except Violation as refusal:
             refusals.append(refusal)
             continue
@@ -140,103 +207,21 @@ def _never_ran(
                 f"on {declared} the model {refusals[each]}: declare only the ids that its "
                 "embedding holds, with ids(n, low=...)"
             )
-    mend = "check its streams, or set length" if refusal.__cause__ else _MEND
-    return SetupError(f"the model never ran: at length {length} it {refusal}; {mend}")
-
-
-def _lined_up(model: Model, shapes: Mapping[int, Shapes]) -> Model:
-    """Refuses an output whose second axis is not time, or not one column for each step."""
-    main = {length: next(iter(found.values())) for length, found in shapes.items()}
-    lags = {length - shape[1] for length, shape in main.items()}
-    widest, interface = max(shape[1] for shape in main.values()), model.interface
-    is_flat = len(main[min(main)]) == 2
-    if len(lags) == 1 and min(lags) >= 0 and (len(main) > 1 or max(lags) <= 1 or not is_flat):
-        interface = replace(interface, lag=lags.pop())
-    elif (
-        not is_flat
-        and len({shape[2:] for shape in main.values()}) == 1
-        and all(shape[1] == min(widest, length) for length, shape in main.items())
-    ):
-        interface = replace(interface, most_columns=widest)
-    else:
-        seen = " and ".join(f"{shape} for length {n}" for n, shape in list(main.items())[:3])
-        has_stride = len({shape[1] for shape in main.values()}) > 1
-        what = "has a stride" if has_stride else "has no time axis"
-        raise SetupError(f"the output {what}, being {seen}: {_MEND}")
-    sees = {stream.see for stream in interface.streams.values()}
-    is_open = (interface.lag or interface.most_columns) and "upto" in sees and "before" not in sees
-    if interface.align is None and not is_open:
-        interface = replace(interface, align="end")
-    paths = {path for found in shapes.values() for path in found}
-    others = {p for n, found in shapes.items() for p in found if found[p][:2] != main[n][:2]}
-    per_key = {p for p in paths if len({s[p][2:] for s in shapes.values() if p in s}) > 1}
-    return replace(
-        model, interface=interface, unjudged=frozenset(others), per_key=frozenset(per_key)
+    mend = (
+        "check its streams and that it is batch-first, or set length"
+        if refusal.__cause__
+        else _MEND
     )
+    what = "never ran" if refusal.__cause__ else "gave no usable output"
+    return SetupError(f"the model {what}: at length {length} it {refusal}; {mend}")
 
 
 def _warm_up(model: Model, conditions: Conditions, length: int) -> int:
     if model.isolation.weights:
         return 0
-    output = model.run(_batch(model.interface, length), conditions, 0)
+    try:
+        output = model.run(probe_batch(model.interface, length), conditions, 0)
+    except Violation:
+        return 0
     finite = next(iter(output.values.values())).isfinite().any(2).any(0)
     return int(finite.int().argmax())
-
-
-def paths_through(model: Model, modes: Sequence[Condition], length: int) -> Iterator[Conditions]:
-    """Each distinct mode with gradients as it is mostly run, and then with them the other way."""
-    flags = {}
-    for mode in modes:
-        with suppress(Violation):  # A module that only this mode calls is adopted.
-            _arrays(model, (mode, NO_GRADIENTS), _batch(model.interface, length))
-    for mode in modes:
-        model.make_ready((mode,))
-        flags[mode] = [module.training for module in model.isolation.modules]
-    for mode in modes:
-        if any(flags[mode] == flags[other] for other in modes[: modes.index(mode)]):
-            continue
-        ways = [NO_GRADIENTS]
-        if model.arrays == "torch":
-            runs = (way for way in (GRADIENTS, FROZEN) if _runs(model, (mode, way), length))
-            trains = mode == TRAIN or (mode == AS_FOUND and any(flags[mode]))
-            ways.insert(0 if trains else 1, next(runs, GRADIENTS))
-        yield from ((mode, way) for way in ways)
-
-
-def _runs(model: Model, conditions: Conditions, length: int) -> bool:
-    with suppress(Violation):
-        return bool(model.run(_batch(model.interface, length), conditions, 0))
-    return False
-
-
-def behaviour(model: Model, paths: Sequence[Conditions], length: int) -> tuple[Observation, str]:
-    """What its calls do on all these paths, and the name of any state that each call moves on."""
-    total, batch, moving = Observation(), _batch(model.interface, length), ""
-    for conditions in paths:
-        seen = observed(model, batch, conditions, 0)
-        total.compared += seen.compared
-        total.compiled = total.compiled or seen.compiled
-        with suppress(Violation):
-            output = model.run(batch, conditions, 0)
-            total.draws += [conditions] if output.torch_draws or output.other_draws else []
-            once = Snapshot(model.isolation.modules).summary()
-            model.run(batch, conditions, 0, fresh=False)
-            twice = Snapshot(model.isolation.modules).summary()
-            changed = [name for (name, a), (_, b) in zip(once, twice, strict=False) if a != b]
-            moving = moving or str(next(iter(changed), ""))
-    return total, moving
-
-
-def with_special_ids(model: Model, compared: Sequence[int]) -> Model:
-    """Ids that the code compares with are drawn often, and so are constants that it holds."""
-    kinds = dict.fromkeys(map(type, model.isolation.modules))
-    own = [vars(kind).get("forward") for kind in kinds if not kind.__module__.startswith("torch.")]
-    held = [v for fn in (model.fn, *own) for v in referred_to(fn) if type(v) is int]
-    held += [v for root in model.isolation.roots for v in vars(root).values() if type(v) is int]
-    streams = {}
-    for name, stream in model.interface.streams.items():
-        seen = [n for n in compared if stream.low + 2 < n < stream.high - 1]
-        others = sorted((n for n in held if stream.low + 2 < n < stream.high - 1), reverse=True)
-        special = [*dict.fromkeys([*seen, *others[:4]])][:_MOST_SPECIAL]
-        streams[name] = replace(stream, special=(*stream.special, *special))
-    return replace(model, interface=replace(model.interface, streams=streams))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskspec.auditing.comparison import Baseline
+from maskspec.auditing.calls import Calls
 from maskspec.auditing.conditions import COMPILED, EXTRA, NO_GRADIENTS, Conditions, named
 from maskspec.auditing.model import Model, Output
 from maskspec.auditing.outputs import untrimmed
@@ -22,6 +22,8 @@ from maskspec_spec.law import Violation
 from maskspec_spec.models import ModelCase
 from maskspec_spec.tolerance import same_path_error
 
+_FEATURES = 256
+"""So many of each step are enough to tell that two calls took one path."""
 ASSUMED = (
     "a proof covers all token values and weights, at the shapes and modes run; it assumes finite "
     "values, scores below 1e12, other state as it is now, and kernels that do what torch documents"
@@ -31,23 +33,20 @@ ASSUMED = (
 def place_of(case: ModelCase, conditions: Conditions) -> Hashable:
     """What one trace covers: a code path and a layout."""
     batch, path = case.batch, tuple(c for c in conditions if not c.alters)
-    return path, batch.length, batch.valid.tobytes(), batch.segment_ids.tobytes(), batch.omitted
+    layout = [a.tobytes() for a in (batch.valid, batch.segment_ids, *batch.other_valid.values())]
+    return path, batch.length, *layout, batch.omitted
 
 
 def proofs(
-    model: Model,
-    case: ModelCase,
-    conditions: Conditions,
-    allowed: Mapping[str, Dependency],
-    baseline: Baseline,
+    calls: Calls, case: ModelCase, conditions: Conditions, allowed: Mapping[str, Dependency]
 ) -> Iterator[Evidence]:
     """One trace for all the laws. If that leaves doubt, one for each, to tell whose it is."""
     where: dict[str, Any] = {"condition": named(conditions), "place": place_of(case, conditions)}
     plain, reason = None, "the trace could not rule a leak out"
-    if NO_GRADIENTS in conditions and model.arrays == "torch":  # Only then are kernels fused.
+    if NO_GRADIENTS in conditions and calls.model.arrays == "torch":  # Only then are kernels fused.
         with suppress(Violation):
-            plain = baseline(case.batch, conditions)
-    trace = partial(suspects, model, case, conditions, plain=plain)
+            plain = calls.first(case.batch, conditions)
+    trace = partial(suspects, calls.model, case, conditions, plain=plain)
     try:
         found = dict.fromkeys(allowed, trace(reduce(and_, allowed.values())))
         if len(allowed) > 1 and any(found.values()):
@@ -76,6 +75,12 @@ def suspects(
         raise Abstain("compiled code cannot be traced")
     if model.moving_state:
         raise Abstain(f"each call changes its {model.moving_state}, so a later one may differ")
+    if model.interface.clock:
+        raise Abstain("which steps are one event depends on the clock's values")
+    if allowed.gaps:
+        raise Abstain(
+            f"the outputs that may read a step of {min(allowed.gaps)} are no unbroken range"
+        )
     batch, width = case.batch, allowed.width
     column_zero = FIRST_INPUT + 1 + (width + 2) * np.arange(len(batch.valid))[:, None]
     model.before_call(f"a trace of length {batch.length}")
@@ -85,7 +90,10 @@ def suspects(
         inputs = model.inputs(batch, conditions)
         for name, first in allowed.first.items():
             last = column_zero + allowed.last[name].clip(-1, width)
-            tracer.label(inputs[name], last, column_zero + first.clip(0, width))
+            labels = [last, column_zero + first.clip(0, width)]
+            tracer.label(
+                inputs[name], *(each if batch.axes[name] else each[:, 0] for each in labels)
+            )
         with model.calling(conditions, case.seed) as draws:
             arrays = tracer.run(lambda: model.invoke(batch, inputs), model.isolation.modules)
         arrays = model.judged(arrays, batch)
@@ -95,22 +103,21 @@ def suspects(
         raise Abstain("it draws from a generator of Python or NumPy, and may branch on that")
     doubtful = np.zeros(case.real.shape, bool)
     for path, array in arrays.items():
-        labels = torch.from_numpy(np.stack(tracer.interval(array), axis=-1))
-        last, first = np.moveaxis(untrimmed(labels, batch, width).numpy(), -1, 0)
+        bounds = np.stack(tracer.interval(array, 1 if model.interface.pooled else 2), axis=-1)
+        by_column = torch.from_numpy(bounds).reshape(len(bounds), -1, 2)
+        last, first = np.moveaxis(untrimmed(by_column, batch, width).numpy(), -1, 0)
         doubtful |= (column_zero + case.columns < first) | (last < column_zero + case.columns)
-        _check_values(array, case, plain, path)
+        _check_values(model.by_columns(array.detach()), case, plain, path)
     return tuple(np.flatnonzero((doubtful & case.real).any(axis=0)).tolist())
 
 
 def _check_values(array: Tensor, case: ModelCase, plain: Output | None, path: str) -> None:
-    """A few features of each step are enough to tell that the same path was taken."""
     real = torch.from_numpy(case.real).to(array.device)
-    features = array.detach().reshape(*array.shape[:2], -1)[..., :256]
-    traced = untrimmed(features, case.batch, real.shape[1])[real]
+    traced = untrimmed(array[..., :_FEATURES], case.batch, real.shape[1])[real]
     if traced.isnan().any():
         raise Abstain("its output holds NaN")
     if plain is not None and path in plain.values and traced.numel() and not traced.is_complex():
-        expected = plain.values[path][..., :256][real].double()
+        expected = plain.values[path][..., :_FEATURES][real].double()
         scale = expected.abs().clamp(min=float(expected.nan_to_num(0, 0, 0).abs().median()))
         close = (traced - expected).abs() <= same_path_error(plain.dtypes[path]) * scale
         if not (close | (traced == expected)).all():

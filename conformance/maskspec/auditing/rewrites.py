@@ -19,7 +19,7 @@ _DROPOUTS = {torch.dropout, torch.dropout_, torch.feature_dropout, torch.alpha_d
 }
 _DROPOUT_PLACES = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_MEANS: dict[str, Any] = {
+MEANS: dict[str, Any] = {
     "poisson": lambda rate, *_, **__: rate,
     "_standard_gamma": lambda concentration, *_, **__: concentration,
     "_sample_dirichlet": lambda weights, *_, **__: weights / weights.sum(-1, keepdim=True),
@@ -71,7 +71,7 @@ def without_dropout(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if place := _DROPOUT_PLACES.get(name):
         args = (*args[:place], 0.0, *args[place + 1 :]) if len(args) > place else args
         kwargs = {**kwargs, "dropout_p": 0.0} if "dropout_p" in kwargs else kwargs
-    return _MEANS.get(name.removesuffix("_"), func)(*args, **kwargs)
+    return MEANS.get(name.removesuffix("_"), func)(*args, **kwargs)
 
 
 def steadily(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -79,5 +79,6 @@ def steadily(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_dropout = "dropout" in getattr(func, "__name__", "") and func in _DROPOUTS
     rate, training = [*args[1:], *kwargs.values()][:2] if is_dropout else (0, False)
     if rate and training and args[0].ndim:
-        return args[0] * (torch.arange(args[0].shape[-1], device=args[0].device) % 3 != 1)
+        size = args[0].shape[-1]
+        return args[0] * (torch.arange(size, device=args[0].device) % 3 != min(1, size - 1))
     return without_dropout(func, args, kwargs)

@@ -14,7 +14,9 @@ from maskspec.auditing.conditions import (
     Conditions,
     scaled,
 )
-from maskspec_spec.models import Interface, ModelCase
+from maskspec_spec.interface import Interface
+from maskspec_spec.models import ModelCase
+from maskspec_spec.tolerance import SCALES
 from maskspec_strategies.model_cases import layouts
 from maskspec_strategies.picking import Edge
 
@@ -23,12 +25,14 @@ Task = Literal[
     "confirm",  # Make an edit even where there is a proof, since the trace runs other kernels.
     "compare",  # Run the experiments that change a call's shape or order.
     "sweep",  # Try every cut that no proof covers, and not just a few.
+    "sweep each layout",  # The same, and again with pads, with documents, and with both.
     "sample",  # Try one cut. The model may refuse the batch, which is drawn at random.
 ]
 Run = tuple[ModelCase, Conditions, frozenset[Task]]
 
 LARGE_MODEL = 20_000_000
 """Past this many parameters, comparisons are made in fewer places."""
+_LONG = 256
 _RANDOM_BATCHES = 8
 _RANDOM_SEEDS = 32
 """A mask that is lost on one draw in five then escapes less than one audit in a thousand."""
@@ -41,53 +45,110 @@ def schedule(
     *,
     parameters: int | None,
     compiled: bool = False,
-    drawing: Sequence[object] = (),
+    drawing: Sequence[Conditions] = (),
+    more_lengths: Sequence[int] = (),
 ) -> list[Edge]:
     """`paths` pair a mode with gradients on or off. The first of each mode is its main one.
 
     `parameters` is None for a function that is not torch's. `drawing` paths use random numbers.
     """
-    is_torch, large = parameters is not None, (parameters or 0) > LARGE_MODEL
     main = list({path[0]: path for path in reversed(paths)}.values())[::-1]
-    jittered, back = ((JITTERED,), (JITTERED_BACK,)) if parameters else ((), ())
-    edges: list[Edge] = []
-
-    def add(
-        conditions: Conditions, where: Sequence[Edge], *tasks: Task | None, steps: int = 3
-    ) -> None:
-        stated = {"conditions": (conditions,), "tasks": (frozenset(filter(None, tasks)),)}
-        edges.extend({**layout, **stated, "single steps": steps} for layout in where)
-
+    large, edges = (parameters or 0) > LARGE_MODEL, list[Edge]()
+    jittered = (JITTERED,) if parameters else ()
     for length in lengths:
         every, is_first = layouts(interface, length), length == lengths[0]
-        is_middle = length == lengths[min(1, len(lengths) - 1)]
         for path in sorted(paths, key=lambda path: path not in main):
-            leads, thorough = path == main[0], is_first or (path in main and not large)
-            compare: Task | None = "compare" if thorough else None
-            if leads and (thorough or is_middle):
-                add(path, every, "trace", "confirm", "compare", steps=80 if large else 300)
-            elif leads:
-                add(path, every[:1], "trace", "confirm", "compare")
-                add(path, every[1:], "trace")
-            else:
-                where = every[:1] if large and not is_first and path not in main else every
-                add(path, where, "trace", "confirm" if is_first or not large else None, compare)
-            add((*path, *jittered), every, "sweep")
-            if is_torch and (path in main or is_first):
-                wide = (*path, FLOAT64, NO_DROPOUT, *back)
-                compares = (leads and (is_first or not large)) or (is_first and not large)
-                add(wide, every, None if large else "sweep", "compare" if compares else None)
-        factors = [scaled(5), scaled(12), PEAKED] if is_first else [scaled(5)]
-        for factor in factors if parameters else ():
-            add((*main[0], FLOAT64, NO_DROPOUT, *jittered, factor), every)
-        for path in main[1:] if parameters and is_first else ():
-            add((*path, FLOAT64, NO_DROPOUT, *back, scaled(8)), every)
-        for extra in EXTRA if is_torch and length in (lengths[0], lengths[-1]) else ():
-            add((*main[0], extra), every[:1] if large else every, "trace")
-        for path in main if compiled else ():
-            add((*path, COMPILED), every, "trace", "sweep")
+            edges += _unaltered(path, main, every, lengths.index(length), large)
+            each_layout = not large and length < _LONG
+            edges += _edges(
+                (*path, *jittered), every, "sweep each layout" if each_layout else "sweep"
+            )
+            if parameters is not None and (path in main or is_first):
+                edges += _in_float64(path, main, every, is_first, large, parameters)
+        if parameters:
+            edges += _scaled(main, every, is_first)
+        for extra in (
+            EXTRA if parameters is not None and length in (lengths[0], lengths[-1]) else ()
+        ):
+            for path in paths if is_first else main:
+                edges += _edges((*path, extra), every[:1] if large else every, "trace")
+        for path in (paths if is_first else main) if compiled else ():
+            edges += _edges((*path, COMPILED), every, "trace", "sweep")
         if is_first:
-            for path in (path for path in main if path in drawing):
-                add((*path, *jittered), [every[0]] * _RANDOM_SEEDS, "sample")
-            add(main[0], [{}] * (2 if large else _RANDOM_BATCHES), "sample", "compare", steps=24)
+            edges += _at_random(
+                main, every[0], [(*p, *jittered) for p in main if p in drawing], large
+            )
+    for length in more_lengths:
+        edges += _edges(
+            main[0], layouts(interface, length)[:1], "trace", "confirm", "compare", steps=12
+        )
+    if interface.example_shape:
+        rows, steps = interface.example_shape
+        length = steps if steps and steps in (*lengths, *more_lengths) else lengths[0]
+        example = [{**layouts(interface, length)[0], "example": True, "rows": rows}]
+        edges += _edges(main[0], example, "trace", "confirm", "sweep", "compare")
+        edges += [
+            e for path in main[1:] for e in _edges(path, example, "trace", "confirm", "sweep")
+        ]
     return edges
+
+
+def _edges(
+    conditions: Conditions, where: Sequence[Edge], *tasks: Task, steps: int = 3
+) -> list[Edge]:
+    stated = {"conditions": (conditions,), "tasks": (frozenset(tasks),), "single steps": steps}
+    return [{**layout, **stated} for layout in where]
+
+
+def _unaltered(
+    path: Conditions, main: Sequence[Conditions], every: Sequence[Edge], rank: int, large: bool
+) -> list[Edge]:
+    """The model as it is, traced on every path. `rank` counts the lengths before this one."""
+    if path == main[0] and (rank <= 1 or not large):  # A cache takes its long run of single steps.
+        return _edges(path, every, "trace", "confirm", "compare", steps=80 if large else 300)
+    if path == main[0]:
+        return _edges(path, every[:1], "trace", "confirm", "compare") + _edges(
+            path, every[1:], "trace"
+        )
+    if rank == 0 or (path in main and not large):
+        return _edges(path, every, "trace", "confirm", "compare")
+    if large:
+        return _edges(path, every if path in main else every[:1], "trace")
+    return _edges(path, every, "trace", "confirm")
+
+
+def _in_float64(
+    path: Conditions,
+    main: Sequence[Conditions],
+    every: Sequence[Edge],
+    is_first: bool,
+    large: bool,
+    parameters: int,
+) -> list[Edge]:
+    """Small faults show here. A large model is compared in float64 at its first length only."""
+    conditions = (*path, FLOAT64, NO_DROPOUT, *([JITTERED_BACK] if parameters else []))
+    tasks: list[Task] = [] if large else ["sweep"]
+    leads = path == main[0]
+    if (leads and is_first) or (not large and (leads or is_first)):
+        tasks.append("compare")
+    return _edges(conditions, every, *tasks)
+
+
+def _scaled(main: Sequence[Conditions], every: Sequence[Edge], is_first: bool) -> list[Edge]:
+    """With no task, only laws that have no proof are tried."""
+    low, middle, high = map(scaled, SCALES)
+    ways = [(main[0], JITTERED, low)]
+    if is_first:
+        ways += [(main[0], JITTERED, high), (main[0], JITTERED, PEAKED)]
+        ways += [(path, JITTERED_BACK, middle) for path in main[1:]]
+    return [e for path, *rest in ways for e in _edges((*path, FLOAT64, NO_DROPOUT, *rest), every)]
+
+
+def _at_random(
+    main: Sequence[Conditions], plain: Edge, drawing: Sequence[Conditions], large: bool
+) -> list[Edge]:
+    """Other seeds for a model that draws, single rows, and batches of Hypothesis's own making."""
+    edges = [e for path in drawing for e in _edges(path, [plain] * _RANDOM_SEEDS, "sample")]
+    edges += [e for path in main for e in _edges(path, [{**plain, "rows": 1}] * 3, "sample")]
+    batches: list[Edge] = [{}] * (2 if large else _RANDOM_BATCHES)
+    return edges + _edges(main[0], batches, "sample", "compare", steps=24)

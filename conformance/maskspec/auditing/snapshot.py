@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from operator import is_
 from types import SimpleNamespace
@@ -14,9 +14,10 @@ from torch.jit import ScriptModule
 
 from maskspec.randomness import is_generator, set_state, state_of
 
-_DEPTH = 4
+_DEPTH = 8
 _LARGEST_CONTAINER = 10_000  # Larger ones are vocabularies, not state.
-_MAPPINGS = (dict, OrderedDict, defaultdict)
+_LARGEST_ARRAY = 2**20
+_MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
 _SEQUENCES = (list, deque, set)
 
 
@@ -51,12 +52,12 @@ class Snapshot:
             else:
                 self._sequences.append((value, list(value)))
                 inside = value
-        elif type(value) is tuple:
+        elif isinstance(value, tuple):
             inside = value[:_LARGEST_CONTAINER]
         elif is_generator(value):
             self.generators[value] = state_of(value)
         elif isinstance(value, np.ndarray):
-            if value.flags.writeable and value.size <= _LARGEST_CONTAINER:
+            if value.flags.writeable and value.size <= _LARGEST_ARRAY:
                 self._arrays.append((value, value.copy()))
         elif _is_plain_object(value):
             inside = [vars(value)]
@@ -85,8 +86,8 @@ class Snapshot:
 
     def replace_tensors(self, stand_in: Callable[[Tensor], Tensor]) -> None:
         def replaced(value: Any) -> Any:
-            if type(value) is tuple and any(isinstance(part, Tensor | tuple) for part in value):
-                return tuple(map(replaced, value))
+            if isinstance(value, tuple) and any(isinstance(part, Tensor | tuple) for part in value):
+                return getattr(value, "_make", tuple)(map(replaced, value))
             return stand_in(value) if isinstance(value, Tensor) else value
 
         lists = [
@@ -105,6 +106,7 @@ class Snapshot:
         held += [
             ("a list", value) for _, items in self._sequences for value in (len(items), *items)
         ]
+        held += [(name, part) for name, value in held if isinstance(value, tuple) for part in value]
         held += [("an array", float(v.sum())) for _, v in self._arrays if v.dtype.kind in "biuf"]
         return [
             (name, repr(value.detach().sum().item() if type(value) is Tensor else value))

@@ -13,9 +13,11 @@ from maskspec import Report, SetupError, check
 from maskspec.peers.peer import Peer
 from maskspec.peers.survey import Row
 
+_SET_ASIDE = {"attention.empty-rows": {"empty_rows": "any"}}
+"""Faults that break many laws at once, and the declaration that shows what else is wrong."""
+
 
 def rows_of(library: str, peer: Peer) -> Iterator[Row]:
-    """An empty row breaks many laws at once, so that is set aside and the rest is checked again."""
     name = f"{library} {version(library)}"
     convention = dict(peer.convention)
     while True:
@@ -27,11 +29,11 @@ def rows_of(library: str, peer: Peer) -> Iterator[Row]:
             yield Row(name, peer.name, stated, "not run", str(error))
             return
         report = replace(report, subject=f"{name} {peer.name}", replay=f"maskspec peers {library}")
-        if "attention.empty-rows" not in [failure.law for failure in report.failures]:
-            yield _row(name, peer, stated, report)
+        law = next((each.law for each in report.failures if each.law in _SET_ASIDE), None)
+        yield _row(name, peer, stated, report, law)
+        if law is None:
             return
-        yield _row(name, peer, stated, report, "attention.empty-rows")
-        convention["empty_rows"] = "any"
+        convention |= _SET_ASIDE[law]
 
 
 def _row(library: str, peer: Peer, convention: str, report: Report, law: str | None = None) -> Row:

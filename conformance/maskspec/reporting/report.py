@@ -43,6 +43,22 @@ class LawResult:
     counterexample: Counterexample | None = None
 
 
+@dataclass(frozen=True)
+class Reach:
+    """How far from an output's own step a stream was seen to move it, at one length."""
+
+    length: int
+    is_read: bool
+    back: int | None = None
+    ahead: int | None = None
+    """0 if the output's own step is the newest that moves it, and -1 if the one before is."""
+
+    def __str__(self) -> str:
+        if self.back is None:
+            return "read" if self.is_read else "not read"
+        return f"{self.back} back and {self.ahead} ahead, at length {self.length}"
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     status: Status
@@ -58,6 +74,8 @@ class Report:
     seconds: float
     replay: str
     notes: list[str]
+    reach: Mapping[str, Reach] = field(default_factory=dict)
+    """For an audit, by stream."""
 
     @property
     def failures(self) -> list[LawResult]:

@@ -29,6 +29,7 @@ def as_text(report: Report) -> str:
             lines.append(_field(label, f"{result.law}: {result.reason}"))
     if report.options:
         lines.append(_field("declared", ", ".join(f"{k}={v}" for k, v in report.options.items())))
+    lines += [_field("reach", f"{name}: {reach}") for name, reach in report.reach.items()]
     lines += [_field("note", note) for note in report.notes]
     skipped: dict[str, list[str]] = {}
     for result in results:

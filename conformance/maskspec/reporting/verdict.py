@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from maskspec.evidence import Evidence, Outcome
+from maskspec.evidence import DOUBTS, Evidence, Outcome
 from maskspec.reporting.report import LawResult, LawStatus, Status
 from maskspec_spec.law import Law, Rank
 
@@ -33,16 +33,24 @@ def verdict(
     return "pass" if judged and "inconclusive" not in statuses else "inconclusive", results
 
 
+def with_unmoved_settled(evidence: Sequence[Evidence]) -> list[Evidence]:
+    """A law that something must move fails if every case ran, and nothing ever did."""
+    unsettled = {e.law for e in evidence if e.outcome in ("held", *DOUBTS)}
+    unmoved = {e.law: e for e in reversed(evidence) if e.outcome == "unmoved"}
+    failed = [replace(e, outcome="failed") for law, e in unmoved.items() if law not in unsettled]
+    return [*evidence, *failed]
+
+
 def _result(law: Law[Any], evidence: Iterable[Evidence]) -> LawResult:
     found: dict[Outcome, list[Evidence]] = defaultdict(list)
     for each in evidence:
         found[each.outcome].append(each)
     held = len(found["held"] + found["rounding"] + found["rounding in float64"])
     proved = bool(found["proved"]) and not found["unproved"]
-    doubts = found["unsure"] + found["unsteady"]
+    doubts = [each for outcome in DOUBTS for each in found[outcome]]
     # Rounding that joins steps, as an FFT's does, shows in float64 too. A small leak may not.
-    if not found["rounding in float64"] and not proved:
-        doubts += found["rounding"]
+    explained = {each.mode for each in found["rounding in float64"]}
+    doubts += [each for each in found["rounding"] if not proved and each.mode not in explained]
     if not held:
         doubts += found["nothing judged"]
 

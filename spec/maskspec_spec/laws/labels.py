@@ -94,7 +94,7 @@ def each_document_counts_from_zero(trial: Trial) -> None:
     require(valid.any(), "no case has a real token")
     expected = np.zeros(valid.shape, np.int64)
     for row, steps in real_spans(valid, trial.case["segment_ids"]):
-        expected[row, steps] = np.arange(steps.stop - steps.start)
+        expected[row, steps] = np.cumsum(valid[row, steps]) - 1
     expect_equal(trial.result, expected, "step {step} has position {got}, not {want}", where=valid)
 
 

@@ -6,33 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from maskspec_spec.dependency import Dependency
+from maskspec_spec.floats import Array
+from maskspec_spec.interface import valid_name
 from maskspec_spec.law import Rank, model_law, require
-from maskspec_spec.laws.masks import real_spans
-from maskspec_spec.models import Batch, Experiment, ModelCase
+from maskspec_spec.models import Experiment, ModelCase
+from maskspec_spec.streams import TIME
 
 
 def _sees(case: ModelCase) -> set[object]:
     return {stream.see for stream in case.interface.streams.values()}
 
 
-def _up_to_now(case: ModelCase) -> Dependency:
-    require(_sees(case) - {"all", "never"}, "no stream is bound by time")
-    return case.sight(strict=False, from_start=case.interface.align is None)
-
-
-@model_law("model.future", dependency=_up_to_now, by_cuts=True)
-def ignores_later_steps(case: ModelCase) -> Iterator[Experiment]:
-    """Step t ignores later steps.
-
-    A right mask is no use if one path skips it, or a convolution, a norm or a router goes round it.
-    """
-    readings = [(case.sight(strict=False), False)]
-    if case.interface.align is None:
-        readings.append((_up_to_now(case), True))
-    for cut in case.cuts:
-        for allowed, needs_align in readings:
-            later = allowed.hidden_from(cut)
-            yield case.edit(later, ~allowed.readers(later), "a later step", needs_align=needs_align)
+def _bound(case: ModelCase) -> list[str]:
+    return [name for name, stream in case.interface.streams.items() if stream.is_bound]
 
 
 def _without_targets(case: ModelCase) -> Dependency:
@@ -54,6 +40,43 @@ def ignores_its_target(case: ModelCase) -> Iterator[Experiment]:
         yield case.edit(targets, judged, "the target it is scored against")
 
 
+def _up_to_now(case: ModelCase) -> Dependency:
+    require(_bound(case), "no stream is bound by time")
+    return case.sight(strict=False, from_start=case.interface.align is None)
+
+
+@model_law("model.future", dependency=_up_to_now, by_cuts=True)
+def ignores_later_steps(case: ModelCase) -> Iterator[Experiment]:
+    """Step t ignores later steps, and any others that a rule hides from it.
+
+    A right mask is no use if one path skips it, or a convolution, a norm or a router goes round it.
+    """
+    has_rule = any(map(callable, _sees(case)))
+    culprit = "which it may not see" if has_rule else "a later step"
+    readings = [(case.sight(strict=False), False)]
+    if case.interface.align is None:
+        readings.append((_up_to_now(case), True))
+    for cut in case.cuts:
+        for allowed, needs_align in readings:
+            later = allowed.hidden_from(cut)
+            yield case.edit(later, ~allowed.readers(later), culprit, needs_align=needs_align)
+
+
+@model_law("model.newest", rank=Rank.DETAIL, by_cuts=True, needs_one_case=True)
+def uses_the_newest_step(case: ModelCase) -> Iterator[Experiment]:
+    """At some step, the newest cell that some stream allows moves the output.
+
+    A model that is shifted twice leaks nothing and still trains, but never sees its latest input.
+    """
+    require(_bound(case), "no stream is bound by time")
+    require(case.batch.is_plain, "no case is plain")
+    readings = [case.sight(), case.sight(from_start=True)][: 1 if case.interface.align else 2]
+    for cut in case.cuts:
+        for allowed in readings:
+            newest = {name: allowed.newest(cut)[name] for name in _bound(case)}
+            yield case.edit(newest, case.columns == cut, "the newest cell", must_move=True)
+
+
 @model_law("model.rows", dependency=ModelCase.readable, provable_part="the content of other rows")
 def ignores_other_rows(case: ModelCase) -> Iterator[Experiment]:
     """A row ignores the other rows.
@@ -62,8 +85,8 @@ def ignores_other_rows(case: ModelCase) -> Iterator[Experiment]:
     """
     batch = case.batch
     require(len(batch.valid) > 1, "no case has two rows")
-    for row in range(len(batch.valid)):
-        yield case.edit(case.cells(~case.in_row(row)), case.in_row(row), "in another row")
+    for row in map(case.in_row, range(min(len(batch.valid), 3))):
+        yield case.edit(case.cells(~row, ~row), row, "in another row")
     backwards = batch.with_rows(slice(None, None, -1))
     yield Experiment(batch, backwards, case.real, "the rows are reversed", reversed_rows=True)
     single, judged = batch.with_rows(slice(1)), case.real & case.in_row(0)
@@ -71,9 +94,11 @@ def ignores_other_rows(case: ModelCase) -> Iterator[Experiment]:
 
 
 def _without_pads(case: ModelCase) -> Dependency:
-    require("valid" in case.interface.takes, "it takes no valid")
-    require(not case.batch.valid.all(), "no case is padded")
-    return case.readable(last=np.where(case.batch.valid, len(case.columns), -1))
+    require(case.interface.padded_axes, "it takes no valid, or no pads")
+    require(case.batch.has_pads, "no case is padded")
+    everything = case.readable()
+    last = {name: np.where(pads, -1, everything.width) for name, pads in case.pads().items()}
+    return replace(everything, last=last)
 
 
 @model_law(
@@ -84,38 +109,38 @@ def ignores_pads(case: ModelCase) -> Iterator[Experiment]:
 
     A mask on attention does not stop pads in a convolution, a scan, a norm or a position.
     """
-    batch, side = case.batch, case.interface.pad_side
-    yield case.edit(case.cells(~batch.valid), case.real, "a pad", must_be_finite=True)
-    if batch.segment_ids.any():  # model.documents runs each of them alone.
+    batch = case.batch
+    yield case.edit(case.pads(), case.real, "a pad", must_be_finite=True)
+    for axis, valid in batch.other_valid.items():
+        for row in np.flatnonzero(~valid.all(axis=1) & (not case.interface.equal_axes)).tolist():
+            alone, change = batch.with_steps(valid[row], axis), f"row {row} has no {axis} pads"
+            judged = case.real & case.in_row(row) & ~case.displaced
+            yield Experiment(batch, alone, judged, change, optional=True)
+    if batch.valid.all() or batch.segment_ids.any():  # model.documents runs each document alone.
         return
-    for rows, steps in real_spans(batch.valid, None):
-        row, count = rows.start, steps.stop - steps.start
-        if case.interface.allows(count) and count < batch.length:
-            change = f"row {row} runs without its pads"
-            yield case.compare(batch.with_steps(steps), row, steps, change, optional=True)
-        if steps.start and side != "left":
-            change = f"the pads of row {row} move to the right"
-            yield case.compare(_placed(batch, steps, 0), row, steps, change)
-        # At one width, only a shorter row has more pads.
-        kept = slice(steps.start, steps.stop - max(count // 4, 1))
-        start = batch.length - (kept.stop - kept.start) if side == "left" else steps.start
-        change = f"row {row} ends after step {kept.stop - 1}, and has more pads"
-        yield case.compare(_placed(batch, kept, start), row, kept, change, start, optional=True)
+    for row in np.flatnonzero(batch.valid.any(axis=1)).tolist():
+        yield from _with_other_pads(case, row, np.flatnonzero(batch.valid[row]))
     others = ~case.in_row(len(batch.valid) - 1)
     emptied, change = replace(batch, valid=batch.valid & others), "the last row is all pads"
     yield Experiment(batch, emptied, case.real & others, change, optional=True, must_be_finite=True)
 
 
-def _placed(batch: Batch, steps: slice, start: int) -> Batch:
-    """Every row with `steps` from `start` on, and pads around them."""
-    source = np.arange(batch.length) + steps.start - start
-    valid = np.broadcast_to((steps.start <= source) & (source < steps.stop), batch.valid.shape)
-    return replace(batch.with_steps(source.clip(0, batch.length - 1)), valid=valid)
+def _with_other_pads(case: ModelCase, row: int, steps: Array) -> Iterator[Experiment]:
+    batch, side = case.batch, case.interface.pad_side
+    if len(steps) < batch.length and case.interface.allows(len(steps)):
+        change = f"row {row} runs without its pads"
+        yield case.compare(batch.with_steps(steps), row, steps, change, optional=True)
+    if steps[-1] >= len(steps) and side != "left":
+        change = f"the pads of row {row} move to the right"
+        yield case.compare(batch.placed(steps, 0), row, steps, change)
+    if len(kept := steps[: -max(len(steps) // 4, 1)]):  # At one width, only that adds pads.
+        start = batch.length - len(kept) if side == "left" else int(steps[0])
+        change = f"row {row} ends after step {kept[-1]}, and has more pads"
+        yield case.compare(batch.placed(kept, start), row, kept, change, start, optional=True)
 
 
 def _own_document(case: ModelCase) -> Dependency:
-    packs = case.interface.takes.keys() & {"segment_ids", "position_ids"}
-    require(packs, "it takes no segment_ids or position_ids")
+    require(case.interface.packs, "it takes no segment_ids or position_ids")
     require(case.batch.segment_ids.any(), "no case is packed")
     return case.within_documents()
 
@@ -136,13 +161,14 @@ def documents_stay_apart(case: ModelCase) -> Iterator[Experiment]:
         inside = batch.segment_ids == number
         others = case.cells(batch.valid & ~inside)
         yield case.edit(others, inside[:, case.output_steps], "in another document")
-    for _, steps in list(real_spans(batch.valid[:1], batch.segment_ids[:1]))[:4]:
-        what = f"the document at steps {steps.start} to {steps.stop - 1}"
-        if case.interface.allows(steps.stop - steps.start):
+    for number in np.unique(batch.segment_ids[0, batch.valid[0]])[:4]:
+        steps = np.flatnonzero(batch.valid[0] & (batch.segment_ids[0] == number))
+        what = f"the document at steps {steps[0]} to {steps[-1]}"
+        if case.interface.allows(len(steps)):
             alone = batch.with_steps(steps)
             yield case.compare(alone, 0, steps, f"{what} runs alone", optional=True)
-        elif steps.start:
-            front = _placed(batch, steps, 0)
+        elif steps[0]:
+            front = batch.placed(steps, 0)
             front = replace(front, valid=np.ones_like(front.valid), segment_ids=1 - front.valid)
             yield case.compare(front, 0, steps, f"{what} comes first")
 
@@ -153,19 +179,43 @@ def cached_equals_full(case: ModelCase) -> Iterator[Experiment]:
 
     One token at a time hides a mask in the wrong corner: it shows with two on a warm cache.
     """
-    batch, length, takes = case.batch, case.batch.length, case.interface.step_takes
-    require(takes is not None, "no step was given")
+    batch, interface = case.batch, case.interface
+    require(interface.step_takes is not None, "no step was given")
     require(not case.training, "a cache is judged only outside training")
     require(not batch.segment_ids.any() and not batch.omitted, "no case is plain")
-    require(batch.valid.all() or "valid" in (takes or ()), "step takes no valid")
-    half, singles = length // 2, min(case.single_steps, length - 1)
-    small = (2, 3, 2, 4, 1) if length >= 12 else (2,) * (length // 2)
-    for last_pieces in ((1,) * singles, small, (length - 1,), (2, length - half - 2)):
-        splits = tuple(piece for piece in (length - sum(last_pieces), *last_pieces) if piece > 0)
-        if sum(splits) == length:
+    told = set(map(valid_name, interface.padded_axes)) <= set(interface.step_takes or ())
+    require(told or not batch.has_pads, "step takes no valid")
+    require(not interface.pooled, "its output has no steps")
+    bounds = _places_to_split(case)
+    count = len(bounds) - 1
+    require(count > 1, "every output may read later steps, so no split can be right")
+    singles, half = min(case.single_steps, count - 1), count // 2
+    small = (2, 3, 2, 4, 1) if count >= 12 else (2,) * half
+    whole = frozenset(n for n, s in interface.streams.items() if (s.see, s.axis) == ("all", TIME))
+    for last_pieces in dict.fromkeys([(1,) * singles, small, (count - 1,), (2, count - half - 2)]):
+        ends = np.cumsum([0, count - sum(last_pieces), *last_pieces])
+        if min(last_pieces) >= 0 and ends[1] >= 0:
+            splits = tuple(np.diff(np.unique(bounds[ends])).tolist())
             pieces = ", ".join(map(str, splits[:6])) + ("..." if splits[6:] else "")
             change = f"it runs through step in pieces of {pieces}"
-            yield Experiment(batch, batch, case.real, change, splits=splits)
+            experiment = Experiment(batch, batch, case.real, change, splits=splits)
+            # A stream that may be read whole may be wanted whole, as a translator's source is.
+            yield replace(
+                experiment, alternative=replace(experiment, uncut=whole) if whole else None
+            )
+
+
+def _places_to_split(case: ModelCase) -> Array:
+    """The steps before which no output may read that step or a later one, and the last step."""
+    length, sight, steps = case.batch.length, case.sight(), case.output_steps
+    first_reader = np.full(length, length)
+    for name in (name for name in _bound(case) if case.batch.axes[name] == TIME):
+        reader_steps = np.append(steps, length)[sight.first[name].clip(0, len(steps))]
+        first_reader = np.minimum(first_reader, reader_steps.min(axis=0))
+    places = np.arange(length)
+    is_free = np.minimum.accumulate(first_reader[::-1])[::-1] >= places
+    stride = max(round(length / len(steps)), 1) if case.interface.width_at else 1
+    return np.unique([0, *places[is_free & (places % stride == 0)], length])
 
 
 @model_law("model.repeatable", rank=Rank.DETAIL)
@@ -175,10 +225,14 @@ def forgets_earlier_calls(case: ModelCase) -> Iterator[Experiment]:
     State that outlives a call carries one batch's answers into the next.
     """
     require(not case.training, "in training, running statistics and codebooks are meant to move")
-    batch, other = case.batch, case.redraw(case.batch, case.cells(True))
+    batch, other = case.batch, case.redraw(case.batch, case.cells(True, True))
     change = "the call is repeated after another"
     yield Experiment(batch, batch, case.real, change, after=(batch, other))
-    for length in _shorter(case)[-2:][:1] if _is_plain(batch) else ():
+    # A table that a long call has grown may be kept only while later calls are long too.
+    nearly = (
+        [batch.length - 4] if batch.length > 300 and case.interface.allows(batch.length - 4) else []
+    )
+    for length in [*_shorter(case)[-2:][:1], *nearly] if batch.is_plain else ():
         short = replace(case, batch=other.with_steps(slice(length)))
         change = f"it follows a call of length {length}"
         yield Experiment(batch, batch, case.real, change, after=(short.batch,), optional=True)
@@ -188,13 +242,15 @@ def forgets_earlier_calls(case: ModelCase) -> Iterator[Experiment]:
         )
 
 
-def _is_plain(batch: Batch) -> bool:
-    return bool(batch.valid.all()) and not batch.segment_ids.any()
-
-
 def _shorter(case: ModelCase) -> list[int]:
     length, interface = case.batch.length, case.interface
-    wanted = interface.pinned or (interface.lag + 1, 4, 8, length // 2)
+    wanted = interface.pinned or (
+        interface.lag + 1,
+        4,
+        8,
+        length // 2,
+        length - 1 if interface.width_at else 0,
+    )
     return sorted({n for n in wanted if n < length and interface.allows(n)})
 
 
@@ -206,11 +262,10 @@ def prefix_equals_its_part(case: ModelCase) -> Iterator[Experiment]:
     """
     batch = case.batch
     require(len(case.interface.pinned or ()) != 1, "one length is pinned")
-    require("all" not in _sees(case), 'a prefix lacks part of an "all" stream')
-    require(_is_plain(batch), "no case is plain")
+    sees = [stream.see for stream in case.interface.streams.values() if stream.axis == TIME]
+    require("all" not in sees and _bound(case), 'a prefix lacks part of an "all" stream')
+    require(batch.is_plain, "no case is plain")
     for length in _shorter(case):
-        steps, change = (
-            slice(0, length),
-            f"the first {length} of its {batch.length} steps run alone",
-        )
+        steps = np.arange(length)
+        change = f"the first {length} of its {batch.length} steps run alone"
         yield case.compare(batch.with_steps(steps), None, steps, change, optional=True)

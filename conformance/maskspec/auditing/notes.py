@@ -1,0 +1,45 @@
+"""What an audit's report says beside its verdict: what it rests on, and what was never tried."""
+
+from collections.abc import Iterator, Sequence
+
+from maskspec.auditing.model import Model
+from maskspec.auditing.proof import ASSUMED
+from maskspec.evidence import Evidence
+
+
+def notes_on(
+    model: Model, evidence: Sequence[Evidence], lengths: list[int], more: list[int], large: bool
+) -> list[str]:
+    untried: dict[str, str] = {}
+    for each in evidence:
+        if each.outcome == "untried":
+            untried.setdefault(each.condition, each.reason)
+    notes = list(untried.values())
+    if any(each.outcome == "proved" for each in evidence):
+        notes.append(ASSUMED)
+    failed = {each.law for each in evidence if each.outcome == "failed"}
+    unproved = [each for each in evidence if each.outcome == "unproved" and each.law not in failed]
+    notes += [
+        f"no proof ({e.law}, {e.condition}, length {e.size}): {e.reason}" for e in unproved[:1]
+    ]
+    return [*notes, f"not tried: {'; '.join(_never_tried(model, lengths, more, large))}"]
+
+
+def _never_tried(model: Model, lengths: list[int], more: list[int], large: bool) -> Iterator[str]:
+    interface = model.interface
+    yield f"lengths past {max(lengths + more)}"
+    yield f"more than {max(3, interface.example_shape[0] if interface.example_shape else 0)} rows"
+    if more:
+        yield f"pads, packing and other modes at length {', '.join(map(str, more))}"
+    if not interface.padded_axes:
+        yield "pads"
+    elif interface.pad_side != "anywhere":
+        yield 'pads inside a row (pad_side="anywhere")'
+    if interface.padded_axes and interface.step_takes is not None and not interface.step_takes:
+        yield "a cache with pads (step takes no valid)"
+    if large and lengths[1:]:
+        yield f"past length {lengths[0]}, pads and packing in eval with gradients or train without"
+    if model.arrays == "torch":
+        yield "the backward pass"
+        if not model.isolation.roots:
+            yield "other weights and modes (no module was found: pass model=)"

@@ -1,0 +1,61 @@
+"""What each stream is measured to move: whether it is read at all, and how far back and ahead."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from maskspec.auditing.comparison import gap_between, least_effect, moved_outputs
+from maskspec.auditing.conditions import COMPILED, JITTERED, NO_DROPOUT
+from maskspec.auditing.model import Model
+from maskspec.auditing.schedule import Run
+from maskspec.reporting.report import Reach
+from maskspec_spec.law import NoEvidence, Violation
+from maskspec_spec.streams import TIME
+
+
+def idle_streams(model: Model, runs: Sequence[Run]) -> list[str]:
+    """The streams that move no output, and so could not show a leak either."""
+    streams = model.interface.streams
+    readable = [name for name, stream in streams.items() if stream.see != "never"]
+    idle = [name for name in readable if name != model.interface.clock]
+    tried = {(conditions, case.batch.length): case for case, conditions, _ in reversed(runs)}
+    for (conditions, _), case in reversed(tried.items()):
+        for name in idle[:] if len(conditions) <= 3 and COMPILED not in conditions else ():
+            edit = case.edit({name: case.cells(True, True)[name]}, case.real, "")
+            with suppress(Violation, NoEvidence):
+                first, second = (model.run(b, conditions, 0) for b in (edit.first, edit.second))
+                gap = gap_between(model, first, second, edit)
+                if gap.size > least_effect(first.dtypes.get(gap.path, "")):
+                    idle.remove(name)
+    return idle if readable else list(streams)
+
+
+def reaches(model: Model, run: Run, idle: Sequence[str]) -> dict[str, Reach]:
+    """Change a row's first, middle and last steps in turn, and see which outputs move."""
+    case, conditions, _ = run
+    conditions, batch, found = (*conditions, JITTERED), case.batch, {}
+    stride = -(-batch.length // len(case.columns)) if model.interface.width_at else 1
+    middle = batch.length // 2 // stride * stride
+    sources = sorted({0, middle, min(middle + stride, batch.length) - 1, batch.length - 1})
+    for name, stream in model.interface.streams.items():
+        found[name] = Reach(batch.length, name not in idle and stream.see != "never")
+        if stream.axis != TIME or model.interface.pooled or name in model.interface.ungiven:
+            continue
+        with suppress(Violation):
+            first = model.run(batch, conditions, case.seed)
+            if first.torch_draws:
+                conditions = (*conditions, NO_DROPOUT)
+                first = model.run(batch, conditions, case.seed)
+            distances: list[int] = []
+            for source in sources:
+                second = model.run(
+                    case.redraw(batch, {name: batch.steps == source}), conditions, case.seed
+                )
+                distances += (
+                    source - case.output_steps[moved_outputs(first, second).any(axis=0)]
+                ).tolist()
+            if distances:
+                found[name] = replace(
+                    found[name], is_read=True, back=-min(distances), ahead=max(distances)
+                )
+    return found

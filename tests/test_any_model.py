@@ -1,0 +1,375 @@
+"""Models that are no plain decoder, each as a faulty and a fixed twin."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from maskspec import SetupError, audit, check, ids, like, reals, reference, times
+from models import triangle
+
+judge = partial(audit, raises=False)
+TWINS = {}
+
+
+def twins(law, status="held"):
+    """Register `build(faulty)`, which gives audit's arguments, with the fixed twin's status."""
+
+    def register(build):
+        TWINS[build.__name__] = law, status, build
+        return build
+
+    return register
+
+
+def attend(q, k, keep):
+    return (q @ k.mT).masked_fill(~keep, -torch.inf).softmax(-1) @ k
+
+
+def under(rule, length):
+    return torch.as_tensor(rule(np.arange(length)[:, None], np.arange(length)))
+
+
+def masked_by(rule, slip, faulty, **options):
+    embed = nn.Embedding(9, 4)
+
+    def fn(x):
+        return attend(embed(x), embed(x), under(slip if faulty else rule, x.shape[1]))
+
+    return {"fn": fn, "streams": ids(9, see=rule), "length": [12, 40], **options}
+
+
+@twins("model.future", "proved")
+def look_ahead(faulty):
+    return masked_by(lambda t, s: s <= t + 2, lambda t, s: s <= t + 3, faulty)
+
+
+@twins("model.future", "proved")
+def window(faulty):
+    rules = (lambda t, s: (s <= t) & (t - s < 4)), (lambda t, s: (s <= t) & (t - s <= 4))
+    return masked_by(*rules, faulty)
+
+
+@twins("model.future", "proved")
+def blocks(faulty):
+    return masked_by(lambda t, s: s // 4 <= t // 4, lambda t, s: s // 4 <= (t + 1) // 4, faulty)
+
+
+@twins("model.future", "proved")
+def prefix(faulty):
+    return masked_by(lambda t, s: (s <= t) | (s < 5), lambda t, s: (s <= t) | (s < 6), faulty)
+
+
+@twins("model.future")
+def tree_of_drafts(faulty):
+    def is_ancestor(t, s):  # In a binary tree that is listed level by level.
+        return np.any([(t + 1) >> up == s + 1 for up in range(6)], axis=0)
+
+    return masked_by(is_ancestor, lambda t, s: is_ancestor(t, s) | (s == t - 1), faulty)
+
+
+def strided(left):
+    conv = nn.Conv1d(2, 2, 4, stride=2)
+
+    def fn(x, valid):
+        return conv(F.pad((x * valid[..., None]).mT, (left, 2 - left))).mT
+
+    return {"fn": fn, "streams": reals(2, see=lambda t, s: s <= 2 * t + 1), "pad_side": "right"}
+
+
+@twins("model.future", "proved")
+def stride_reads_ahead(faulty):
+    return strided(1 if faulty else 2)
+
+
+@twins("model.newest")
+def stride_ignored_in_causal_padding(faulty):
+    return strided(3 if faulty else 2) | {"length": [12, 13]}
+
+
+@twins("model.future", "proved")
+def horizon(faulty):
+    linear = nn.Linear(16, 4)
+
+    def fn(x):
+        return linear(x[:, :16].mT).mT + (x[:, 15:19] if faulty else 0)
+
+    return {"fn": fn, "streams": reals(2, see=lambda t, s: s < 16), "length": 20}
+
+
+@twins("model.newest")
+def predictions_shifted_again(faulty):
+    embed, gru = nn.Embedding(14, 4), nn.GRU(4, 7, batch_first=True)
+
+    def fn(q, r):
+        scores = gru(embed(q + 7 * r)[:, :-1])[0].gather(-1, q[:, 1:, None])
+        return F.pad(scores, (0, 0, 1, -1)) if faulty else scores
+
+    return {"fn": fn, "streams": {"q": ids(7), "r": ids(2, see="before")}, "length": 12}
+
+
+@twins("model.padding")
+def pooled_at_the_wrong_step(faulty):
+    def fn(x, valid):
+        last = valid.sum(1) - 1 if faulty else (valid * torch.arange(x.shape[1])).argmax(1)
+        return x[torch.arange(len(x)), last]
+
+    return {"fn": fn, "streams": reals(see="all"), "pad_side": "anywhere"}
+
+
+@twins("model.padding")
+def pooled_with_a_kept_axis(faulty):
+    def fn(x, valid):
+        return (x if faulty else x * valid[..., None]).sum(1, keepdim=True)
+
+    return {"fn": fn, "streams": reals(3, see="all")}
+
+
+@twins("model.padding")
+def a_pad_decays_the_state(faulty):
+    def fn(x, valid):
+        clock = torch.arange(x.shape[1]).expand_as(x) if faulty else valid.cumsum(1)
+        decay = 0.5 ** (clock[:, :, None] - clock[:, None]).clamp(min=0).to(x)
+        return (decay * triangle(x.shape[1])) @ (x * valid)[..., None]
+
+    return {"fn": fn, "streams": reals(), "pad_side": "anywhere", "length": [6, 12]}
+
+
+def translator(faulty, forgets=False):
+    embed = nn.Embedding(9, 4)
+
+    def cross(source, target, source_valid):
+        return attend(embed(target), embed(source), source_valid[:, None] | faulty)
+
+    def fn(source, target, language, source_valid):
+        return cross(source, target, source_valid).cumsum(1) + embed(language)[:, None]
+
+    def step(source, target, language, state, source_valid):
+        total = cross(source, target, source_valid | forgets).cumsum(1) + (state or [0])[0]
+        return total + embed(language)[:, None], [total[:, -1:]]
+
+    streams = {"source": ids(9, axis="source"), "target": ids(9), "language": ids(3, axis=None)}
+    return {"fn": fn, "streams": streams, "step": step, "length": [6, 12]}
+
+
+@twins("model.padding")
+def the_source_is_not_masked(faulty):
+    return translator(faulty)
+
+
+@twins("model.cache")
+def the_cache_drops_the_source_mask(faulty):
+    return translator(False, faulty)
+
+
+@twins("model.cache")
+def a_source_on_the_time_axis(faulty):
+    def step(source, target, state):
+        return target + (source[:, :1] if faulty else source).sum(1, True), None
+
+    streams = {"source": reals(see="all"), "target": reals()}
+    return {
+        "fn": lambda source, target: target + source.sum(1, True),
+        "streams": streams,
+        "step": step,
+        "length": 12,
+    }
+
+
+@twins("model.cache")
+def a_cache_of_whole_blocks(faulty):
+    def fn(x):
+        return x.unflatten(1, (-1, 4)).sum(2).cumsum(1)
+
+    def step(x, state):
+        total = fn(x) + (0 if state is None or (faulty and x.shape[1] > 4) else state)
+        return total, total[:, -1:]
+
+    return {
+        "fn": fn,
+        "streams": reals(2, see=lambda t, s: s // 4 <= t),
+        "step": step,
+        "length": [12, 24],
+    }
+
+
+@twins("model.target")
+def one_answer_shared_by_several_steps(faulty):
+    def fn(r, question):
+        earlier = triangle(r.shape[1]).tril(-1) & (
+            faulty | (question[:, None] < question[..., None])
+        )
+        return (earlier * r[:, None]).sum(-1)
+
+    return {
+        "fn": fn,
+        "streams": {"r": ids(2, see="before"), "question": ids(500)},
+        "clock": "question",
+    }
+
+
+@twins("model.future")
+def a_mask_from_tied_timestamps(faulty):
+    def fn(x, t):
+        return attend(x, x, t[:, None] <= t[..., None]) + t[..., None]
+
+    return {
+        "fn": fn,
+        "streams": {"x": reals(2), "t": times()},
+        "clock": None if faulty else "t",
+        "length": [12, 40],
+    }
+
+
+def with_cells(value):
+    example = np.random.default_rng(0).normal(size=(5, 20))
+    example[1, 4] = example[3, 11] = value
+    return example
+
+
+@twins("model.future")
+def missing_values_filled_from_the_next_step(faulty):
+    def fn(x):
+        x = np.asarray(x)
+        return np.where(
+            np.isnan(x), np.pad(x, ((0, 0), (1, 1)))[:, 2 * faulty :][:, : x.shape[1]], x
+        )
+
+    return {"fn": fn, "streams": with_cells(np.nan)}
+
+
+@twins("model.future")
+def outliers_replaced_by_the_median(faulty):
+    def fn(x):
+        return np.where(np.asarray(x) > 100, np.median(x, 1, keepdims=True) if faulty else 0, x)
+
+    return {"fn": fn, "streams": like(with_cells(500))}
+
+
+@twins("model.future")
+def a_separator_that_the_code_looks_up(faulty):
+    is_separator = np.arange(50000) == 31000
+
+    def fn(x):
+        return np.asarray(x) + is_separator[np.roll(x, -1, 1) if faulty else np.asarray(x)]
+
+    return {"fn": fn, "streams": ids(50000, special=[31000]), "length": 12}
+
+
+@twins("model.repeatable")
+def a_table_that_stays_changed(faulty):
+    model = nn.Linear(1, 1)
+    model.longest = 0
+
+    def fn(x):
+        model.longest = max(x.shape[1], model.longest if faulty else 0)
+        return model(x) * (1 if x.shape[1] <= 400 else model.longest)
+
+    return {"fn": fn, "streams": reals(1), "more_lengths": [408], "laws": ["model.repeatable"]}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed):
+    law, status, build = TWINS[name]
+    torch.manual_seed(seed)
+    assert judge(**build(True) | {"laws": [law]}, seed=seed).results[law].status == "failed"
+    assert audit(**build(False), seed=seed).results[law].status == status
+
+
+def test_reach_is_measured():
+    def fn(x, y, z):
+        return x + F.pad(x, (3, -3)) + F.pad(x, (-2, 2)) + F.pad(y, (1, -1)).cumsum(1) + z[:, None]
+
+    streams = {
+        "x": reals(see=lambda t, s: s <= t + 2),
+        "y": reals(see="before"),
+        "z": reals(axis=None),
+    }
+    report = audit(fn, streams, length=20)
+    assert [(r.back, r.ahead) for r in report.reach.values()] == [(3, 2), (19, -1), (None, None)]
+    assert "x: 3 back and 2 ahead" in str(report) and "x: 3 back and 2 ahead" in report.to_html()
+
+
+def test_the_example_is_run_whole_and_never_changed():
+    example, seen = torch.arange(7 * 33, dtype=torch.int32).view(7, 33) % 50, []
+
+    def fn(x):
+        seen.append(torch.equal(x, example) and x.dtype == torch.int32)
+        return x.cumsum(1) + x.zero_()
+
+    judge(fn, example)
+    assert any(seen) and example.any()
+
+
+EXAMPLE = np.arange(12.0).reshape(2, 6) % 5
+
+
+@pytest.mark.parametrize(
+    ("mend", "x", "options"),
+    [
+        ("rule of x raised ValueError", reals(see=lambda t, s: s <= t and s > 0), {}),
+        (r"rule of x gave bool of shape \(3,\)", reals(see=lambda t, s: np.ones(3, bool)), {}),
+        ("rule of x gave int64", reals(see=lambda t, s: t - s), {}),
+        ("rule of x allows nothing", reals(see=lambda t, s: s < 0), {}),
+        ("clock 'z' is no stream", reals(), {"clock": "z"}),
+        ("clock x must hold one number", reals(2), {"clock": "x"}),
+        ("clock x falls", EXAMPLE, {"clock": "x"}),
+        ("example of x holds a single distinct value", np.ones((2, 6)), {}),
+        ("examples of x and y disagree in rows", EXAMPLE[:1], {}),
+        ("example of x has shape", EXAMPLE[0], {}),
+        ("stream x cannot be used", np.array([["a"]]), {}),
+    ],
+)
+def test_a_mistake_names_its_stream(mend, x, options):
+    with pytest.raises(SetupError, match=mend):
+        audit(lambda x, y: x + y, {"x": x, "y": EXAMPLE}, **options)
+
+
+@pytest.mark.parametrize(
+    ("fn", "mend"),
+    [
+        (lambda x: x.mean(1), "no time axis.*give a rule"),
+        (lambda x: x.transpose(0, 1), "as if time came first"),
+        (lambda x: F.pad(x, (0, 0, 1, 0)), "longer than the input"),
+    ],
+)
+def test_an_output_that_does_not_line_up(fn, mend):
+    with pytest.raises(SetupError, match=mend):
+        audit(fn, reals(5))
+
+
+def test_a_time_first_model_gets_a_hint():
+    assert "batch_first" in str(judge(nn.GRU(2, 2), reals(2), length=12))
+
+
+def test_reading_its_own_target_is_said_first():
+    report = judge(lambda r: r.flip(1).cumsum(1).flip(1), reals(see="before"), length=12)
+    assert [each.law for each in report.failures[:2]] == ["model.target", "model.future"]
+
+
+def test_rules_clocks_and_examples_from_the_command_line(cli, tmp_path):
+    (tmp_path / "m.py").write_text("def fn(x): return x + x.roll(-1, 1)[:, :1] * 0")
+    np.save(tmp_path / "batch.npy", EXAMPLE)
+    words = "audit", "m.py:fn", "--length", 6, "--stream"
+    assert cli(*words, "x=like('batch.npy', see=lambda t, s: s == t)")[0] == 0
+    assert cli(*words, "x=reals(see=lambda t, s: s < t)")[0] == 1
+    assert cli(*words, "x=reals(see='before')", "--stream", "t=times()", "--clock", "t")[0] == 1
+    assert cli(*words, "like('absent.npy')")[0] == 2
+
+
+@pytest.mark.parametrize(
+    "contract", ["shift", "labels", "position_ids", "attention_mask", "attention"]
+)
+def test_the_reference_takes_pads_anywhere(contract):
+    assert check(getattr(reference, contract), contract, pad_side="anywhere", max_length=70)
+
+
+def test_check_draws_pads_inside_a_row_if_asked():
+    def positions(valid):
+        return (torch.arange(valid.shape[1]) - valid.int().argmax(1, keepdim=True)).clamp(min=0)
+
+    assert check(positions, "position_ids")
+    assert check(positions, "position_ids", pad_side="anywhere", raises=False).status == "fail"

@@ -1,0 +1,109 @@
+"""Models of transformers, as people hold them. All are tiny and random."""
+
+import pytest
+import torch
+
+from maskspec import SetupError, audit, causal_lm, encoder, ids, seq2seq_lm
+from maskspec.hugging_face.tiny import tiny_model
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore")
+QUICK = {"length": [6, 12], "modes": ["eval"], "raises": False}
+
+
+def tiny(model_type, auto="AutoModelForCausalLM", **settings):
+    config = transformers.AutoConfig.for_model(model_type)
+    model = tiny_model(getattr(transformers, auto), config)
+    for name, value in settings.items():
+        setattr(model.config, name, value)
+    return type(model)(model.config).eval()
+
+
+def statuses(report, *laws):
+    return [report.results[f"model.{law}"].status for law in laws]
+
+
+def lora(model, **options):
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], **options))
+
+
+@pytest.fixture
+def ddp(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield torch.nn.parallel.DistributedDataParallel
+    torch.distributed.destroy_process_group()
+
+
+def test_wrappers_hide_no_input(ddp):
+    wrapped = ddp(lora(tiny("llama")))
+    report = audit(**causal_lm(wrapped), **QUICK)
+    assert (report.status, statuses(report, "padding", "documents", "cache")) == (
+        "pass",
+        ["held"] * 3,
+    )
+    compiled = causal_lm(torch.compile(tiny("llama"), backend="eager"))
+    assert compiled["step"] and compiled["fn"].__name__ == "LlamaForCausalLM"
+    with pytest.raises(SetupError, match="holds no model of transformers"):
+        causal_lm(torch.nn.Linear(2, 2))
+
+
+def test_lora_does_not_turn_a_failure_into_a_pass():
+    mixing = tiny("lfm2", layer_types=["conv", "full_attention"])
+    arguments = causal_lm(lora(mixing, task_type="CAUSAL_LM"))
+    assert audit(**arguments, **QUICK, laws=["model.documents"]).status == "fail"
+
+
+def test_a_missing_mask_in_llama_is_found_in_its_attention():
+    llama = tiny("llama")
+    arguments = {"fn": lambda x: llama(x, is_causal=False), "streams": ids(97)}
+    details = audit(**arguments, **QUICK, laws=["model.future"]).failures[0].counterexample.details
+    assert ("LlamaAttention" in details["crosses"], "sdpa_attention" in details["line"]) == (
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize(("cached_window", "status"), [(400, "pass"), (399, "fail")])
+def test_a_cache_past_the_window_of_the_config(cached_window, status):
+    model = tiny("mistral", sliding_window=400)
+    arguments = causal_lm(model)
+
+    def step(x, state):
+        model.config.sliding_window = cached_window
+        return arguments["step"](x, state)
+
+    report = audit(**arguments | {"step": step}, laws=["model.cache"], modes=["eval"], raises=False)
+    assert (report.status, report.sizes[-1]) == (status, 408)
+
+
+def test_a_rotary_table_that_stays_grown():
+    rotary = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    model = tiny("llama", rope_parameters=rotary, max_position_embeddings=400)
+    assert (
+        audit(**causal_lm(model), laws=["model.repeatable"], modes=["eval"], raises=False).status
+        == "fail"
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "auto"),
+    [("t5", "AutoModelForSeq2SeqLM"), ("whisper", "AutoModelForSpeechSeq2Seq")],
+)
+def test_an_encoder_decoder(model_type, auto):
+    report = audit(**seq2seq_lm(tiny(model_type, auto)), **QUICK)
+    assert (report.status, statuses(report, "future", "cache")) == ("pass", ["proved", "held"])
+
+
+def test_an_encoder():
+    bert = tiny("bert", "AutoModel")
+    assert statuses(audit(**encoder(bert), **QUICK), "padding", "future") == ["held", "not_run"]
+    unmasked = encoder(bert) | {"fn": lambda x, valid: bert(x)}
+    assert audit(**unmasked, **QUICK).failures[0].law == "model.padding"
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "bart", "roberta"])
+def test_tiny_needs_only_a_config(model_type, cli, tmp_path):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path / "config")
+    code, printed, _ = cli("audit", "hf:config", "--tiny", "--length", 6, "--mode", "eval")
+    assert (code, printed[:4]) == (0, "PASS")
