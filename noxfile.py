@@ -110,6 +110,14 @@ def models(session):
 
 
 @nox.session
+def trainers(session):
+    """Watch the trainers of transformers, TRL and Lightning, and measure what watching costs."""
+    install(session, "lightning", "peft", "trl", extras="hf")
+    session.run("python", "benchmarks/real_trainers.py", *session.posargs)
+    session.run("python", "benchmarks/speed_of_watch.py")
+
+
+@nox.session
 def fuzz(session):
     """Check the trace's rules against experiments, on torch's own operator samples."""
     install(session, "expecttest")

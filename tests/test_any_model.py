@@ -271,6 +271,103 @@ def a_table_that_stays_changed(faulty):
     return {"fn": fn, "streams": reals(1), "more_lengths": [408], "laws": ["model.repeatable"]}
 
 
+def by_blocks_of_four(t, s):
+    return s // 4 <= t // 4
+
+
+def ends_of_rows(valid, x):
+    return x * valid[..., None]
+
+
+@twins("model.future", "proved")
+def blocks_in_packed_rows(faulty):
+    def fn(x, segment_ids, position_ids):
+        same = segment_ids[:, :, None] == segment_ids[:, None]
+        blocks = by_blocks_of_four(position_ids[:, :, None], position_ids[:, None])
+        return attend(x, x, same & (blocks | (faulty & (segment_ids[:, :, None] > 0))))
+
+    return {"fn": fn, "streams": reals(2, see=by_blocks_of_four), "length": 40}
+
+
+@twins("model.future", "proved")
+def wait_k_by_real_steps(faulty):
+    def fn(source, y, source_valid):
+        counted = source_valid.cumsum(1)[:, None] - 1
+        keep = (counted < torch.arange(y.shape[1])[:, None] + 3 + faulty) & source_valid[:, None]
+        return y + torch.where(keep[..., None], source[:, None], 0).sum(2)
+
+    source = reals(2, axis="source", see=lambda t, s: s < t + 3)
+    return {"fn": fn, "streams": {"source": source, "y": reals(2)}, "length": 12}
+
+
+@twins("model.future", "proved")
+def one_time_grid_for_all_rows(faulty):
+    def fn(t):
+        return (t / (t[:, -1:] if faulty else 19))[..., None]
+
+    return {"fn": fn, "streams": torch.arange(20).repeat(3, 1), "laws": ["model.future"]}
+
+
+@twins("model.future", "proved")
+def a_late_leak_past_the_example(faulty):
+    def fn(t):
+        is_late = torch.arange(t.shape[1]) >= 64
+        return torch.where(is_late & faulty, t.roll(-1, 1), t)[..., None].float()
+
+    return {"fn": fn, "streams": torch.arange(20).repeat(3, 1), "laws": ["model.future"]}
+
+
+@twins("model.future", "proved")
+def timestamps_without_ties(faulty):
+    stamps = torch.rand(3, 16, generator=torch.Generator().manual_seed(0)).add(0.5).cumsum(1)
+
+    def fn(t, x):
+        rate = x.diff(dim=1) / t.diff(dim=1)
+        return F.pad(rate, (0, 1) if faulty else (1, 0))[..., None]
+
+    return {"fn": fn, "streams": {"t": stamps, "x": reals()}}
+
+
+@twins("model.padding")
+def a_stride_at_one_length(faulty):
+    def fn(x, valid):
+        x = x if faulty else ends_of_rows(valid, x)
+        return F.avg_pool1d(F.pad(x.mT, (0, x.shape[1] % 2)), 2).mT
+
+    streams = reals(2, see=lambda t, s: s <= 2 * t + 1)
+    return {"fn": fn, "streams": streams, "length": 12, "pad_side": "right"}
+
+
+@twins("model.padding")
+def a_mean_at_two_lengths(faulty):
+    def fn(x, valid):
+        return ends_of_rows(valid, x).sum(1) / (x.shape[1] if faulty else valid.sum(1, True))
+
+    return {"fn": fn, "streams": reals(2, see="all"), "length": [12, 33]}
+
+
+@twins("model.padding")
+def a_pooler_beside_the_steps(faulty):
+    def fn(x, valid):
+        return x.tanh(), (x if faulty else ends_of_rows(valid, x)).sum(1)
+
+    return {"fn": fn, "streams": reals(2, see="all")}
+
+
+@twins("model.future", "proved")
+def a_summary_before_the_frames(faulty):
+    def fn(x):
+        return x.mean(1), F.avg_pool1d((x.roll(-1, 1) if faulty else x).mT, 4).mT
+
+    streams = reals(5, see=lambda t, s: s <= 4 * t + 3)
+    return {"fn": fn, "streams": streams, "length": [12, 40]}
+
+
+@twins("model.future", "proved")
+def flags_as_output(faulty):
+    return {"fn": lambda x: (x.flip(1) if faulty else x) > 0, "streams": reals(2), "length": 12}
+
+
 @pytest.mark.parametrize("name", TWINS)
 def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed):
     law, status, build = TWINS[name]
@@ -373,3 +470,61 @@ def test_check_draws_pads_inside_a_row_if_asked():
 
     assert check(positions, "position_ids")
     assert check(positions, "position_ids", pad_side="anywhere", raises=False).status == "fail"
+
+
+def test_a_rule_that_hides_nothing_at_any_length_tried_is_no_pass():
+    report = judge(lambda x: x.mean(1, True).expand(-1, 24, -1), reals(3, see=lambda t, s: s < 336))
+    assert report.status == "inconclusive"
+    assert "hides nothing up to length 300" in report.results["model.future"].reason
+
+
+def test_a_step_that_cannot_be_compared_is_no_pass():
+    streams = reals(2, see=lambda t, s: s <= t + 1)
+    report = judge(lambda x: x, streams, step=lambda x, state: (0 * x, None), length=12)
+    assert report.results["model.cache"].status == "inconclusive"
+
+
+@pytest.mark.parametrize("length", [10, 13, 15])
+def test_a_strided_cache_is_given_whole_frames(length):
+    def pool(x):
+        return F.avg_pool1d(x.mT, 4).mT if x.shape[1] >= 4 else x[:, :0]
+
+    streams = reals(2, see=lambda t, s: s <= 4 * t + 3)
+    options = {"length": [length, 24], "laws": ["model.cache"]}
+    assert audit(pool, streams, step=lambda x, state: (pool(x), None), **options)
+
+
+def test_step_is_given_its_streams_by_name():
+    streams = {"b": reals(2), "a": reals(2)}
+    assert audit(lambda a, b: a - b, streams, step=lambda a, b, state: (a - b, None), length=6)
+
+
+def test_a_rule_need_not_be_hashable():
+    class Ahead:
+        __hash__ = None
+
+        def __call__(self, t, s):
+            return s <= t
+
+    assert audit(lambda x: x.cumsum(1), reals(2, see=Ahead()), length=6)
+
+
+def test_the_reach_of_a_chunk_is_its_whole_width():
+    report = audit(**masked_by(by_blocks_of_four, None, False) | {"length": 42})
+    assert report.reach["x"].ahead == 3
+
+
+class Settings:
+    eos = 50256
+
+
+@pytest.mark.parametrize(
+    "is_end", [lambda tokens: tokens == Settings.eos, lambda tokens: tokens.numpy() == 128001]
+)
+def test_check_draws_the_ids_that_a_subject_compares_with(is_end):
+    def labels(tokens, valid, is_end=is_end):
+        return tokens.masked_fill(torch.as_tensor(is_end(tokens)) | ~valid, -100)
+
+    options = {"raises": False, "pad_side": "right"}
+    assert check(labels, "labels", **options).status == "fail"
+    assert check(lambda tokens, valid: tokens.masked_fill(~valid, -100), "labels", **options)

@@ -2,6 +2,7 @@
 
 import pytest
 
+import training_runs
 from correct import CORRECT
 from faulty import FAULTS
 from maskspec import check, oracle, reference
@@ -39,4 +40,4 @@ def test_oracle_passes(contract):
 
 def test_every_law_has_a_subject_that_it_catches():
     caught = {fault.law for fault in FAULTS.values()} | {law for law, _ in LEAKY.values()}
-    assert caught == set(LAWS)
+    assert caught | set(training_runs.FAULTS.values()) == set(LAWS)

@@ -2,6 +2,7 @@
 
 maskspec.check(make_mask, "causal_mask")     # a function, against a contract
 maskspec.audit(model, maskspec.ids(50257))   # a whole model, for leaks
+maskspec.watch(trainer.train)                # a training step, on its own batches
 """
 
 from importlib import import_module
@@ -12,7 +13,8 @@ from maskspec.auditing.examples import like
 from maskspec.checking.check import check
 from maskspec.hugging_face.wiring import causal_lm, encoder, seq2seq_lm
 from maskspec.reporting.report import ConformanceError, LawResult, Report
-from maskspec.testing import audit_tests, check_tests
+from maskspec.testing import audit_tests, check_tests, watch_tests
+from maskspec.watching.watch import watch
 from maskspec_spec.errors import SetupError
 from maskspec_spec.streams import ids, reals, times
 
@@ -32,6 +34,8 @@ __all__ = [
     "reals",
     "seq2seq_lm",
     "times",
+    "watch",
+    "watch_tests",
 ]
 
 

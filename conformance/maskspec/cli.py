@@ -1,5 +1,6 @@
 """The command line. Exit codes: 0 pass, 1 fail, 2 setup error, 3 inconclusive."""
 
+import os
 import signal
 import sys
 import traceback
@@ -20,6 +21,7 @@ from maskspec.reporting import specification
 from maskspec.reporting.files import check_writable, write_whole
 from maskspec.reporting.report import Report
 from maskspec.reporting.text import printable
+from maskspec.watching.script import as_function
 from maskspec_spec.contracts import CONTRACTS, contract_named
 from maskspec_spec.conventions import OPTIONS, PAD_SIDES, declared
 from maskspec_spec.errors import SetupError
@@ -86,6 +88,9 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 def _publish(run: Callable[[], Report], json_path: Path | None, html_path: Path | None) -> int:
     for path in (json_path, html_path):
         check_writable(path)
+    json_path, html_path = (
+        path and path.absolute() for path in (json_path, html_path)
+    )  # It may chdir.
     with redirect_stdout(sys.stderr):  # What a subject prints is not part of the report.
         report = run()
     first, _, rest = str(report).partition("\n")
@@ -100,7 +105,7 @@ def _publish(run: Callable[[], Report], json_path: Path | None, html_path: Path 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="maskspec")
 def commands() -> None:
-    """Find the smallest input on which a mask, a shift or a whole model breaks a law.
+    """Find the smallest input on which a mask, a model or a training step breaks a law.
 
     Exit codes: 0 pass, 1 fail, 2 setup error, 3 inconclusive.
     """
@@ -195,11 +200,44 @@ def audit(
     return _publish(run, json_path, html_path)
 
 
+@commands.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in python -m")
+@_run_options
+@click.option("--steps", type=int, help="optimizer steps to watch: 2 by default")
+@click.option("--pad-value", type=int, metavar="ID", help="the pad id, if the call has no mask")
+@click.option("--ahead", type=int, help="2 if each prediction skips a token")
+def watch(
+    script: str,
+    arguments: tuple[str, ...],
+    is_module: bool,
+    json_path: Path | None,
+    html_path: Path | None,
+    **options: Any,
+) -> int:
+    """Watch the first steps of a training script, which gets ARGUMENTS. No update is applied.
+
+    Options come before SCRIPT. On several ranks: torchrun ... -m maskspec watch SCRIPT
+    """
+    words = [*(["-m"] if is_module else []), script, *arguments]
+
+    def run() -> Report:
+        train = as_function(script, arguments, is_module)
+        return maskspec.watch(train, raises=False, target=words, **_given(options))
+
+    if os.environ.get("RANK", "0") != "0":  # torchrun would end rank 0 if another failed first.
+        with redirect_stdout(sys.stderr):
+            run()
+        return 0
+    return _publish(run, json_path, html_path)
+
+
 @commands.command()
 @click.argument("contract", required=False)
 @click.option("--markdown", is_flag=True, help="print the specification page")
 def laws(contract: str | None, markdown: bool) -> None:
-    """List the laws: all, or those of one CONTRACT or of "model"."""
+    """List the laws: all, or those of one CONTRACT, of "model" or of "train"."""
     click.echo(specification.markdown() if markdown else specification.listing(contract))
 
 

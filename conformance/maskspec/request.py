@@ -9,7 +9,7 @@ from typing import Any
 
 from maskspec import targets
 from maskspec.evidence import Evidence
-from maskspec.reporting.report import ConformanceError, Counterexample, Reach, Report
+from maskspec.reporting.report import ConformanceError, Counterexample, Report
 from maskspec.reporting.verdict import verdict
 from maskspec_spec.errors import SetupError, check_count, unknown
 from maskspec_spec.law import Law
@@ -95,9 +95,13 @@ class Request:
         cases: int,
         sizes: list[int],
         notes: list[str],
-        reach: Mapping[str, Reach] | None = None,
+        after_options: Sequence[str] = (),
+        **more: Any,
     ) -> Report:
-        """`command` starts the replay line, or `call` does if no command can name the subject."""
+        """`command` starts the replay line, or `call` does if no command can name the subject.
+
+        `more` are further fields of the report.
+        """
         __tracebackhide__ = True
         shown = {law.id for law in self.laws} | counterexamples.keys()
         laws = [law for law in laws_of(self.contract) if law.id in shown]
@@ -122,16 +126,18 @@ class Request:
             cases=cases,
             sizes=sizes,
             seconds=monotonic() - self.started,
-            replay=_command_line(command, again) if command else f"maskspec.{call}, {keywords})",
+            replay=_command_line(command, again, after_options)
+            if command
+            else f"maskspec.{call}, {keywords})",
             notes=notes if self.laws else ["laws selects nothing", *notes],
-            reach=reach or {},
+            **more,
         )
         if self.raises and status != "pass":
             raise ConformanceError(report)
         return report
 
 
-def _command_line(words: Sequence[str], options: Mapping[str, object]) -> str:
+def _command_line(words: Sequence[str], options: Mapping[str, object], last: Sequence[str]) -> str:
     """Lists and mappings repeat their flag."""
     line = ["maskspec", *words]
     for name, value in options.items():
@@ -140,4 +146,4 @@ def _command_line(words: Sequence[str], options: Mapping[str, object]) -> str:
             value = [f"{key}={text}" for key, text in value.items()]
         for each in value if isinstance(value, list | tuple) else [value]:
             line += [f"{flag}={each}"] if str(each).startswith("-") else [flag, str(each)]
-    return shlex.join(line)
+    return shlex.join([*line, *last])

@@ -10,6 +10,7 @@ from maskspec.checking.check import check
 from maskspec.reporting.report import Report
 from maskspec.reporting.text import failure_lines, printable
 from maskspec.request import selected_laws
+from maskspec.watching.watch import watch
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.errors import SetupError
 
@@ -32,6 +33,11 @@ def audit_tests(fn: Callable[..., Any], streams: Any, **options: Any) -> Callabl
     return _tests(
         lambda **given: audit(fn, streams, **given), "model", options, ("seed", "seconds")
     )
+
+
+def watch_tests(train: Callable[[], object], **options: Any) -> Callable[..., None]:
+    """As `check_tests`, for `watch`: `test_training = watch_tests(train)`."""
+    return _tests(lambda **given: watch(train, **given), "train", options, ("seed", "seconds"))
 
 
 def _tests(

@@ -67,6 +67,8 @@ class Options:
     chunk: int | None = _option(None, "a chunk size that is built into the subject")
     prefix_len: int | None = _option(None, "a two-way prefix that is built into the subject")
     pad_value: float | None = _option(None, "the subject's only pad id; for shift, it may be NaN")
+    special_ids: tuple[int, ...] = ()
+    """Ids to draw often. They are learnt from the subject, and not declared."""
 
     def __post_init__(self) -> None:
         check_form(self.form, self.fill)
@@ -101,7 +103,7 @@ class Options:
         return self.pad_side in ("any", "anywhere", side)
 
 
-OPTIONS = {option.name: option for option in fields(Options)}
+OPTIONS = {option.name: option for option in fields(Options) if option.metadata}
 
 
 def declared(allowed: Sequence[str], given: Mapping[str, Any]) -> Options:

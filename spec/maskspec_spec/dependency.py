@@ -65,8 +65,8 @@ class Dependency:
 
 
 def ranges_in(allowed: Bools) -> tuple[Array, Array, bool]:
-    """Of a (width, steps) matrix: each step's first and last reader, and whether any has a gap."""
-    width, is_read = len(allowed), allowed.any(axis=0)
-    first = np.where(is_read, allowed.argmax(axis=0), width)
-    last = np.where(is_read, width - 1 - allowed[::-1].argmax(axis=0), -1)
-    return first, last, bool((allowed.sum(axis=0) < last - first + 1).any())
+    """Of (rows, width, steps): each step's first and last reader, and whether any has a gap."""
+    width, is_read = allowed.shape[1], allowed.any(axis=1)
+    first = np.where(is_read, allowed.argmax(axis=1), width)
+    last = np.where(is_read, width - 1 - allowed[:, ::-1].argmax(axis=1), -1)
+    return first, last, bool((allowed.sum(axis=1) < last - first + 1).any())

@@ -16,21 +16,24 @@ from maskspec_spec.floats import Array, Bools
 if TYPE_CHECKING:
     from maskspec_spec.dependency import Dependency
     from maskspec_spec.models import Experiment, ModelCase
+    from maskspec_spec.training import Update
     from maskspec_spec.trial import Trial
 
 Judge = TypeVar("Judge", bound=Callable[..., object])
 FunctionJudge = Callable[["Trial"], None]
 ModelJudge = Callable[["ModelCase"], Iterable["Experiment"]]
+TrainingJudge = Callable[[Sequence["Update"]], None]
 
 
 class Rank(IntEnum):
     """How much a broken law tells. A report leads with the lowest rank."""
 
     GATE = 0  # Without it, no other law has a result to judge.
-    CAUSE = 1
-    DETAIL = 2
-    RELATION = 3
-    CATCH_ALL = 4
+    FIRST = 1  # A cause that also breaks other causes' laws.
+    CAUSE = 2
+    DETAIL = 3
+    RELATION = 4
+    CATCH_ALL = 5
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ class Law(Generic[Judge]):
     """Whether it makes one edit for each of a case's cuts."""
     needs_one_case: bool = False
     """Whether one experiment that holds settles it. Its experiments `must_move`."""
+    judges_updates: bool = False
+    """Whether it judges what a training step recorded, and needs no call of its own."""
+    mend: str = ""
+    """What to change in a training script that breaks it."""
 
     @property
     def contracts(self) -> list[str]:
@@ -91,7 +98,17 @@ def model_law(law_id: str, **fields: Any) -> Callable[[ModelJudge], ModelJudge]:
     """State a law of whole models, which yields experiments. `fields` are those of Law."""
 
     def register(judge: ModelJudge) -> ModelJudge:
-        LAWS[law_id] = Law(law_id, judge, ("model",), **fields)
+        LAWS[law_id] = Law(law_id, judge, **{"scope": ("model",), **fields})
+        return judge
+
+    return register
+
+
+def training_law(law_id: str, **fields: Any) -> Callable[[TrainingJudge], TrainingJudge]:
+    """State a law of the updates that a training script made. `fields` are those of Law."""
+
+    def register(judge: TrainingJudge) -> TrainingJudge:
+        LAWS[law_id] = Law(law_id, judge, ("train",), judges_updates=True, **fields)
         return judge
 
     return register
@@ -119,6 +136,10 @@ class Violation(Exception):
 
 class NoEvidence(Exception):
     """This case says nothing about this law, for the reason given."""
+
+
+class Unsure(Exception):
+    """The law applies to this case, which cannot be read either way, for the reason given."""
 
 
 def require(condition: object, reason: str) -> None:

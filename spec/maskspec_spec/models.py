@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,8 @@ class ModelCase:
     """The output columns at which to look for a leak: one, or one for each row as (B, 1)."""
     single_steps: int = 3
     """How many steps a cache is to take one at a time."""
+    scored: Bools | None = None
+    """If only some (B, width) outputs are trained on, which."""
 
     @cached_property
     def output_steps(self) -> Array:
@@ -73,7 +76,10 @@ class ModelCase:
 
     @cached_property
     def real(self) -> Bools:
-        """The (B, width) outputs that mean something, since they are about real steps."""
+        """The (B, width) outputs that mean something: those about real steps, if scored."""
+        return self._about_real_steps() & (True if self.scored is None else self.scored)
+
+    def _about_real_steps(self) -> Bools:
         interface, steps, valid = self.interface, self.output_steps, self.batch.valid
         if interface.pooled:
             return np.asarray(valid.any(axis=1, keepdims=True))
@@ -88,7 +94,7 @@ class ModelCase:
     def _real_frames(self, valid: Bools) -> Bools:
         """Under a stride: the columns that a row has alone, or else those that span no pad."""
         count, interface = int(valid.sum()), self.interface
-        if valid[:count].all() and interface.allows(count):
+        if valid[:count].all() and interface.width_at and interface.width_at(count):
             return np.asarray(self.columns < len(interface.output_steps(count)))
         ends = np.append(self.output_steps[1:], len(valid))
         for name, stream in interface.streams.items():
@@ -97,6 +103,20 @@ class ModelCase:
                 ends = np.maximum(ends, newest)
         pads = np.cumsum(np.append(0, ~valid))
         return np.asarray(valid[self.output_steps] & (pads[ends] == pads[self.output_steps]))
+
+    @cached_property
+    def stride(self) -> int:
+        """The steps from one frame, or chunk of frames, to the next, as the rules show it."""
+        if not self.interface.width_at:
+            return 1
+        rises = [0]
+        for name, stream in self.interface.streams.items():
+            if stream.has_rule and stream.axis == TIME:
+                rule = self._rule(name)
+                whole = rule[rule.any(axis=1) & ~rule[:, -1]]  # The row's end cuts others short.
+                ends = rule.shape[1] - whole[:, ::-1].argmax(axis=1)
+                rises += np.diff(np.unique(ends)).tolist()
+        return int(np.gcd.reduce(rises)) or -(-self.batch.length // len(self.columns))
 
     def in_row(self, row: int) -> Bools:
         """True for one row, as (B, 1)."""
@@ -133,12 +153,47 @@ class ModelCase:
         streams, valid = self.interface.streams, self.batch.valid
         rules = [self._rule(name) for name, stream in streams.items() if stream.has_rule]
         slides = all(np.array_equal(rule[1:, 1:], rule[:-1, :-1]) for rule in rules)
-        if slides and not self.interface.width_at:
+        on_time = all(stream.axis == TIME for stream in streams.values() if stream.has_rule)
+        if slides and on_time and not self.interface.width_at:
             return np.zeros((len(valid), 1), bool)
         padded = [
             (v[:, 1:] > v[:, :-1]).any(axis=1) for v in (valid, *self.batch.other_valid.values())
         ]
         return np.asarray(np.any([*padded, self.batch.segment_ids.any(axis=1)], axis=0)[:, None])
+
+    def _rule_however_counted(self, name: str) -> Bools:
+        """What a rule allows in each row under any way to count, as (B, width, steps).
+
+        Counting starts at the first column, at the first real step, or at each document's.
+        """
+        batch, rule, axis = self.batch, self._rule(name), self.batch.axes[name]
+        width, length = rule.shape
+        steps = np.arange(length)
+        pads_before = np.cumsum(~batch.valid, axis=1)
+        document_start = _runs(batch.segment_ids, slice(None))[0]
+        real_in_earlier_documents: Array = np.take_along_axis(
+            np.cumsum(batch.valid, axis=1) - batch.valid, document_start, axis=1
+        )
+        same_document = batch.segment_ids[:, self.output_steps, None] == batch.segment_ids[:, None]
+        countings: list[tuple[Array, Any]] = [
+            (np.zeros_like(pads_before), True),
+            (pads_before, True),
+            (pads_before + real_in_earlier_documents, same_document if axis == TIME else True),
+        ]
+        # Under a stride, the skipped steps may end inside a frame, which is rounded either way.
+        stride = batch.length / width if self.interface.width_at else 1
+        slack = int(np.ceil(stride)) if self.interface.width_at else 0
+        allowed = np.repeat(rule[None], len(batch.valid), axis=0)
+        for skipped, applies in countings:
+            if axis == TIME:
+                counted = [steps - skipped + slip * (skipped > 0) for slip in {-slack, 0, slack}]
+            else:
+                counted = [steps[None], np.cumsum(batch.valid_on(axis), axis=1) - 1]
+            skipped_columns = skipped[:, self.output_steps] / stride
+            for rounded, s in product((np.floor, np.ceil), counted):
+                t = (self.columns - rounded(skipped_columns).astype(int)).clip(0)
+                allowed |= applies & rule[t[:, :, None], s.clip(0, length - 1)[:, None]]
+        return np.where(self.displaced[..., None], allowed, rule)
 
     def sight(self, *, strict: bool = True, from_start: bool = False) -> Dependency:
         """What the streams' `see` allows. Unless `strict`, targets may be read."""
@@ -150,11 +205,13 @@ class ModelCase:
         offset = 0 if from_start else self.output_steps[0]
         for name, stream in interface.streams.items():
             if stream.has_rule:
-                starts, ends, has_gaps = ranges_in(self._rule(name))
-                first[name] = np.where(self.displaced, 0, starts)
-                last[name] = np.where(self.displaced, width, ends)
+                is_plain = not self.displaced.any()
+                rule = self._rule(name)[None] if is_plain else self._rule_however_counted(name)
+                starts, ends, has_gaps = ranges_in(rule)
+                shape = first[name].shape
+                first[name], last[name] = (np.broadcast_to(each, shape) for each in (starts, ends))
                 if has_gaps:
-                    gaps[name] = ~self._rule(name) & ~self.displaced[..., None]
+                    gaps[name] = np.broadcast_to(~rule, (shape[0], width, shape[1]))
             elif stream.is_bound:
                 first[name] = (
                     event_stop if strict and stream.see == "before" else event_start
@@ -180,19 +237,21 @@ class ModelCase:
         """
         interface, batch = self.interface, self.batch
         lost = batch.valid & ~np.isin(batch.steps, steps)
-        judged = self.real & ~(self.sight() & self.within_documents()).readers(self.cells(lost))
-        judged &= replace(self, batch=replace(batch, valid=batch.valid & ~lost)).real
+        has_lost_a_cell = (self.sight() & self.within_documents()).readers(self.cells(lost))
+        is_still_real = replace(self, batch=replace(batch, valid=batch.valid & ~lost)).real
         new_steps, new_columns = interface.output_steps(second.length), self.columns
         if not (interface.pooled or interface.width_at):
             new_columns = to + np.searchsorted(steps, self.output_steps) - new_steps[0]
-        judged &= (new_columns >= 0) & (new_columns < len(new_steps))
+        has_a_column = (new_columns >= 0) & (new_columns < len(new_steps))
+        judged = self.real & is_still_real & has_a_column & ~has_lost_a_cell
         if row is not None:
             judged &= self.in_row(row)
         shifts = steps - to - np.arange(len(steps))
-        has_rule = any(stream.has_rule for stream in interface.streams.values())
         if shifts.any():  # What a rule allows must not change as the steps move.
             judged &= ~(self.displaced | replace(self, batch=second).displaced)
-            judged &= not (has_rule and np.ptp(shifts))
+        closes_a_gap = len(set(shifts.tolist())) > 1
+        if closes_a_gap and any(stream.has_rule for stream in interface.streams.values()):
+            judged = np.zeros_like(judged)  # Steps come closer, so even a window holds others.
         fields["needs_align"] = interface.align is None and interface.most_columns is not None
         moved = np.where(judged.any(axis=0), self.columns - new_columns, 0)
         return Experiment(batch, second, judged, change, moved=moved, **fields)

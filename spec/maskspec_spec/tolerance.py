@@ -72,3 +72,33 @@ HIDING = -1e30
 """A score this low absorbs any ordinary one, and softmax gives it exactly 0 beside one."""
 EXTREME = 1e12
 """A proof assumes scores below this. A larger constant may bring a row down to HIDING."""
+
+
+def largest_misfit(features: int) -> float:
+    """How far a gradient may be from `weight * (softmax - onehot)`, and be read as that.
+
+    Capped, scaled or smoothed logits are far from it, yet with many classes no other loss comes
+    near. With few, any gradient does.
+    """
+    return 0.5 if features >= 16 else 0.05
+
+
+def weight_error(misfit: float) -> float:
+    """How far the mean weight of a row or a micro-batch may be misread, given a typical misfit."""
+    return min(max(2 * misfit, 0.002), 0.1)
+
+
+SUM_OF_PROBABILITIES = 0.01
+"""A softmax in bfloat16 sums to 1 this nearly."""
+EQUAL_WEIGHTS = 0.02
+"""Read as binary cross-entropy, weights this close are equal. A regression's are not."""
+MATCHING = 0.9
+"""An input holds the targets if it has this share. Some rows end in a target of their own."""
+HALF_MATCHING = 0.5
+"""A masked language model leaves fewer of its targets in its input than this."""
+CHANCE_OF_A_MATCH = 1e-4
+"""About a hundred inputs and offsets are tried, so one match must be this unlikely by chance."""
+CHANCE_OF_A_WRAP = 1e-3
+"""The last targets must be this unlikely to equal their rows' first tokens by chance."""
+PADLIKE_RUN = 3
+"""Text seldom ends in so many of one token that it holds nowhere else."""

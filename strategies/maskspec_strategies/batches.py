@@ -103,6 +103,8 @@ def ids(
         values = pick.generator().integers(0, 3, count)
     elif kind == "colliding" and colliding is not None and 0 <= colliding < vocabulary:
         values[pick.integer("collision", 0, 1) :: 2] = colliding
+    if kind == "wide" and options.special_ids:
+        values[::3] = np.resize(options.special_ids, len(values[::3]))
     if never is not None and never in values:
         values[values == never] = (never - 1) % vocabulary
     return values.reshape(shape).astype(np.int64)

@@ -5,6 +5,7 @@ from numpy.random import default_rng
 
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.streams import Stream
+from maskspec_strategies import rising
 
 _USUAL_ROWS = 4
 
@@ -46,8 +47,8 @@ def windows_of(stream: Stream, rows: int, length: int, seed: int | None) -> Arra
             (start * max(steps - length + 1, 1)).astype(int),
         )
     laps, step = np.divmod(starts[:, None] + np.arange(length), steps)
-    if stream.rising:  # A longer row stays at its last value, which is known to be legal.
-        return np.asarray(stream.example[sources[:, None], np.where(laps, steps - 1, step)])
+    if stream.rising and length > steps:  # Values past the example's may be illegal: stretch it.
+        return rising.stretched(stream.example, sources, length)
     return np.asarray(stream.example[(sources[:, None] + laps) % count, step])
 
 
@@ -55,7 +56,7 @@ def redrawn(stream: Stream, old: Array, where: Bools, seed: list[int], is_clock:
     """Fresh values in the cells `where`. The first of each run of them changes, if it can."""
     new, style = drawn(stream, len(where), where.shape[1], seed), default_rng([*seed, 1]).random()
     if stream.rising:
-        new = _later(stream, old, new, where, is_clock)
+        new = rising.redrawn(stream, old, new, where, style, is_clock)
     elif stream.kind == "reals":
         new *= 6 if style < 1 / 3 else 1  # Outliers move statistics and routing.
     else:
@@ -80,18 +81,3 @@ def _another(stream: Stream, value: Array) -> Array:
         return np.asarray((value - stream.low + 1) % (stream.high - stream.low) + stream.low)
     row, step = np.argwhere(differing(stream.example, value[None, None]))[0]
     return np.asarray(stream.example[row, step])
-
-
-def _later(stream: Stream, old: Array, fresh: Array, where: Bools, is_clock: bool) -> Array:
-    """Later values that keep a row in order. Only a row's tail has room to move far."""
-    tail = np.logical_and.accumulate(where[:, ::-1], axis=1)[:, ::-1]
-    if stream.example is None:
-        unit, highest = 1, stream.high - 1 if stream.kind == "ids" else np.inf
-        gaps = np.diff(fresh, prepend=fresh[:, :1]) ** 2
-    else:
-        unit, highest = np.diff(np.unique(stream.example)).min(), stream.example.max()
-        gaps = unit * (fresh > old)
-    next_kept = np.minimum.accumulate(np.where(where, highest, old)[:, ::-1], axis=1)[:, ::-1]
-    later = np.minimum(old + unit + np.cumsum(tail * gaps, axis=1), next_kept)
-    # A clock's other cells say which steps are one event, which an edit must not change.
-    return np.asarray(np.where(tail | (not is_clock), later, old), old.dtype)

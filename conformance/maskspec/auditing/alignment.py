@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from maskspec.auditing.model import Model
 from maskspec_spec.errors import SetupError
@@ -14,8 +15,10 @@ Shapes = Mapping[str, Shape]
 
 
 def lined_up(
-    model: Model, shapes: Mapping[int, Shapes], width_at: Callable[[int], int | None]
+    model: Model, shapes: Mapping[int, Shapes], width_at: Callable[[str, int], int | None]
 ) -> Model:
+    """`width_at(path, length)` calls the model, and gives the columns of one array."""
+    lead = next(iter(next(iter(shapes.values()))))
     main = {length: next(iter(found.values())) for length, found in shapes.items()}
     if any(stream.is_bound for stream in model.interface.streams.values()):
         # The first array that grows with the input leads, though a pooled one may come before it.
@@ -28,8 +31,9 @@ def lined_up(
             and len({shape[1:2] for shape in main.values()}) == 1
             and len(main[min(main)]) < 3
         ):
-            main = {length: found[growing[0]] for length, found in shapes.items()}
-    interface = _with_columns(model.interface, main, width_at)
+            lead = growing[0]
+            main = {length: found[lead] for length, found in shapes.items()}
+    interface = _with_columns(model.interface, main, partial(width_at, lead))
     sees = [stream.see for stream in interface.streams.values()]
     if interface.align is None and "before" in sees:
         interface = replace(interface, align="end")
@@ -44,7 +48,25 @@ def lined_up(
     axes = 1 if interface.pooled else 2
     others = {p for n, found in shapes.items() for p in found if found[p][:axes] != main[n][:axes]}
     unjudged = frozenset(others | varying if interface.pooled else others)
-    return replace(model, interface=interface, unjudged=unjudged, per_key=frozenset(per_key))
+    per_row: frozenset[str] = frozenset()
+    # Where every output may read its whole row, a summary of the row is held to the same laws.
+    if not (
+        interface.pooled or interface.packs or any(s.is_bound for s in interface.streams.values())
+    ):
+        per_row = frozenset(
+            path
+            for path in others - varying
+            if all(
+                len(s.get(path, ())) == 2 and s[path][0] == main[n][0] for n, s in shapes.items()
+            )
+        )
+    return replace(
+        model,
+        interface=interface,
+        unjudged=unjudged - per_row,
+        per_row=per_row,
+        per_key=frozenset(per_key),
+    )
 
 
 def _with_columns(
@@ -55,6 +77,11 @@ def _with_columns(
     (length, shape), *_ = main.items()
     is_constant = len({each[1:] for each in main.values()}) == 1
     has_time = any(stream.axis == TIME for stream in interface.streams.values())
+    if not (bound or has_time or is_constant):
+        raise SetupError(
+            "the output grows with the input, but no stream is on the time axis: "
+            "leave out axis= for the stream that it follows"
+        )
     if not bound and (not has_time or (is_constant and (len(main) > 1 or shape[1:2] != (length,)))):
         return replace(interface, pooled=True)
     if len(shape) > 1:
@@ -78,6 +105,8 @@ def _with_columns(
             f"the output has a stride, being {seen}: say what each column may read with a rule, "
             "as in see=lambda t, s: s <= 2 * t + 1"
         )
+    if bound and all(stream.has_rule for stream in bound):
+        raise SetupError(f"a rule counts output columns, and the output is {seen}: return (B, 1)")
     raise SetupError(
         f"the output has no time axis, being {seen}: return (B, T', ...); for a forecast, give a "
         'rule such as see=lambda t, s: s < 96; for one answer in each row, declare see="all"'

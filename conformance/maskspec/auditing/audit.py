@@ -76,7 +76,7 @@ def audit(
     offered = tuple(name for name in optional if name not in named)
     positional, keywords = ((), given) if by_name else (given, ())
     takes = targets.optional_inputs(fn, positional, offered, keywords)
-    stepper, step_takes = _stepper(step, given, offered) if step else (None, None)
+    stepper, step_takes = _stepper(step, given, offered) if step is not None else (None, None)
     interface = replace(interface, takes=takes, step_takes=step_takes)
     more = [] if pinned or not len(more_lengths) else _lengths(more_lengths) or []
 
@@ -86,7 +86,9 @@ def audit(
     notes = found.notes
     if unused := targets.unused_parameters(fn, len(positional), (*takes, *keywords)):
         notes.append(f"never given, so left at their defaults: {', '.join(unused)}")
-    wired = [f"{key}=..." for key, value in {"model": model, "step": step}.items() if value]
+    wired = [
+        f"{key}=..." for key, value in {"model": model, "step": step}.items() if value is not None
+    ]
     return request.answer(
         found.evidence,
         found.counterexamples,
@@ -117,7 +119,13 @@ def _stepper(
     if state is None or formals[0].name not in keywords:
         return step, list(targets.optional_inputs(step, (*streams, "state"), offered))
     takes = list(targets.optional_inputs(step, streams, offered, (state,)))
-    return lambda *given, **more: step(*given[:-1], **{state: given[-1]}, **more), takes
+    leading = list(signature.parameters)[: len(streams)] if signature else []
+    order = [*map(streams.index, leading if set(leading) == set(streams) else streams)]
+
+    def stepper(*given: Any, **more: Any) -> Any:
+        return step(*(given[place] for place in order), **{state: given[-1]}, **more)
+
+    return stepper, takes
 
 
 def _modes(modes: Sequence[str] | None) -> list[str]:

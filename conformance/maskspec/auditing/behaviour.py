@@ -13,12 +13,12 @@ from maskspec.auditing.conditions import (
     Condition,
     Conditions,
 )
-from maskspec.auditing.isolation import referred_to
 from maskspec.auditing.model import Model
 from maskspec.auditing.observation import Observation, observed
 from maskspec.auditing.probe import first_arrays, probe_batch
 from maskspec.auditing.schedule import LARGE_MODEL
 from maskspec.auditing.snapshot import Snapshot
+from maskspec.references import referred_to
 from maskspec_spec.law import Violation
 
 _MOST_SPECIAL = 12

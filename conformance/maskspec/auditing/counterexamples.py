@@ -22,6 +22,7 @@ from maskspec_spec.floats import Array
 from maskspec_spec.interface import valid_name
 from maskspec_spec.law import Law, NoEvidence, Violation
 from maskspec_spec.models import Experiment, ModelCase
+from maskspec_spec.streams import TIME
 from maskspec_strategies.model_cases import model_case
 from maskspec_strategies.picking import Edge, Pick
 from maskspec_strategies.stream_values import differing
@@ -32,6 +33,7 @@ Narrowed = tuple[ModelCase, int, int]
 """A case with one cut, how many cells of its edits are changed, and how many of those differ."""
 
 _MAP_STEPS = 8
+_IN_PLACE_ATTEMPTS = 24
 _EVERY_CELL = 2**20
 
 
@@ -82,6 +84,60 @@ def counterexample(
     call = f"{name} on {_counted(len(batch.valid), 'row')} of {_counted(batch.length, 'step')}"
     message = gap.message or _message(model, gap)
     return Counterexample(message, call, _inputs(gap.experiment), pictures, details, batch.length)
+
+
+def counterexample_in_place(
+    model: Model, case: ModelCase, found: Gap
+) -> tuple[Counterexample, tuple[int, list[int]]]:
+    """In a batch that must keep its shape, only the edit shrinks. With the faulty row and steps."""
+    gap, budget = found, iter(range(_IN_PLACE_ATTEMPTS, 0, -1))
+    if found.experiment.must_move:
+        steps = [
+            int(case.output_steps[column]) for column in np.argwhere(found.experiment.judged)[:1, 1]
+        ]
+        edited = [step for _, row, step in _changed(found.experiment) if row == _judged_row(found)]
+        message = "no scored prediction moves with the input just before its target"
+        return Counterexample(message, "", size=case.batch.length), (
+            _judged_row(found),
+            [*steps, *(s + 1 for s in edited[:1] if s + 1 < case.batch.length)],
+        )
+    count = len(_changed(found.experiment))
+
+    def judge(changed: int, *_: object) -> Iterator[Evidence]:
+        if smaller := _gap_again(
+            model, _part(found.experiment, changed, changed), found, case.seed
+        ):
+            yield Evidence("", "failed", detail=smaller)
+
+    start = Evidence("", "failed", case={"changed": count}, detail=found)
+    if count > 1 and not found.message:
+        law = Law("", judge, ())
+        gap = engine.smallest(
+            start,
+            law,
+            lambda pick: pick.integer("changed", 1, count),
+            judge,
+            lambda _: [],
+            lambda _: bool(next(budget, 0)),
+        ).detail
+        gap = _gap_again(model, _part(gap.experiment, count, 1), found, case.seed) or gap
+    details = {}
+    with suppress(Violation, NoEvidence):
+        details = crossing(model, case, gap)
+    row, column, _ = gap.cell
+    sources = [
+        step
+        for name, at, step in _changed(gap.experiment)[-1:]
+        if at == row and case.batch.axes[name] == TIME
+    ]
+    shown = Counterexample(
+        gap.message or _message(model, gap), "", details=details, size=case.batch.length
+    )
+    return shown, (row, [int(case.output_steps[column]), *sources])
+
+
+def _judged_row(gap: Gap) -> int:
+    return int(gap.experiment.judged.any(axis=1).argmax())
 
 
 def with_hint(
@@ -183,7 +239,7 @@ def _message(model: Model, gap: Gap) -> str:
     victim = f"the prediction for step {interface.output_steps(experiment.first.length)[column]}"
     if interface.pooled:
         victim = "the output"
-    elif any(stream.has_rule for stream in interface.streams.values()):
+    elif interface.width_at or (interface.lag and interface.align == "start"):
         victim = f"output column {column}"
     if len(experiment.first.valid) > 1:
         victim += f" of row {row}"

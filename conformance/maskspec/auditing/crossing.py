@@ -27,6 +27,7 @@ Recorder = Callable[..., tuple[list[Record], int]]
 
 _MIXING = ("conv", "attention", "rnn", "batch_norm", "group_norm", "pool", "pad", "encoder")
 _MOVING = ("copy_", "bmm", "index", "index_put_", "gather")
+_PER_STEP = ("embedding",)
 _RELABELLING = ("permute", "unsqueeze", "squeeze")
 
 
@@ -86,7 +87,8 @@ def _by_edits(case: ModelCase, gap: Gap, record: Recorder) -> Record | None:
     if number < 0 or not _at_victim(culprit[number], case, gap).any():
         return None
     own, later = _own_and_later(case, *gap.cell[:2], record, records)
-    clean = [o & ~c & ~f for o, c, f in zip(own, culprit, later, strict=True)]
+    # What moves with the victim's own step alone has not yet met the culprit.
+    clean = [mine & ~(bad | after) for mine, bad, after in zip(own, culprit, later, strict=True)]
 
     def is_mixed(n: int) -> bool:
         return bool((culprit[n] & own[n]).any() and not clean[n].any())
@@ -131,7 +133,11 @@ def _by_values(case: ModelCase, gap: Gap, record: Recorder) -> Record | None:
         records, last = recorder(batch)
         own, later = _own_and_later(replace(case, batch=batch), row, column, recorder, records)
         marked = zip(records, own, later, strict=True)
-        return records, last, [r.value[o & ~f].real.double().sort().values for r, o, f in marked]
+        return (
+            records,
+            last,
+            [each.value[mine & ~after].real.double().sort().values for each, mine, after in marked],
+        )
 
     calls = [
         own_values(experiment.first, row, column, False),
@@ -163,6 +169,8 @@ def _by_values(case: ModelCase, gap: Gap, record: Recorder) -> Record | None:
         return None
     while changed := list(filter(is_changed, records[number].inputs)):
         number = changed[0]
+    if records[number].name in _PER_STEP:  # The two edits marked other cells, so nothing is known.
+        return None
     # What is added from outside, such as a table of positions, is the cause rather than the sum.
     outside = [n for n in records[number].inputs if not len(values[n])]
     return records[outside[0] if outside and records[number].is_pointwise else number]

@@ -14,7 +14,7 @@ from maskspec import engine
 from maskspec.auditing import behaviour
 from maskspec.auditing.conditions import MODES, NO_GRADIENTS, Conditions
 from maskspec.auditing.counterexamples import counterexample, with_hint
-from maskspec.auditing.isolation import Isolation, referred_to
+from maskspec.auditing.isolation import Isolation
 from maskspec.auditing.judge import judge
 from maskspec.auditing.model import Model
 from maskspec.auditing.notes import notes_on
@@ -23,6 +23,7 @@ from maskspec.auditing.reach import idle_streams, reaches
 from maskspec.auditing.schedule import LARGE_MODEL, Run, schedule
 from maskspec.evidence import Evidence
 from maskspec.randomness import is_generator, random_state_kept
+from maskspec.references import referred_to
 from maskspec.reporting.report import Counterexample, Reach
 from maskspec.reporting.verdict import with_unmoved_settled
 from maskspec.request import Request

@@ -1,10 +1,7 @@
 """Modules under audit run on stand-ins for their tensors, and are put back as they were."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from inspect import getclosurevars, isfunction, ismethod
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager
 from traceback import walk_stack
 from typing import Any
 
@@ -18,29 +15,6 @@ from maskspec.auditing.snapshot import Snapshot
 from maskspec_spec.errors import SetupError
 
 _LARGE_TENSOR = 2**20
-
-
-def referred_to(value: Any, depth: int = 4) -> Iterator[Any]:
-    """The modules, constants and other values that a callable refers to."""
-    yield value
-    inside: Iterable[Any] = ()
-    if isfunction(value):
-        with suppress(ValueError):  # A closure cell that is still empty.
-            names = getclosurevars(value)
-            inside = (*names.nonlocals.values(), *names.globals.values(), value.__defaults__)
-            inside = (*inside, value.__code__)
-    elif ismethod(value):
-        inside = [value.__self__]
-    elif isinstance(value, partial):
-        inside = (value.func, *value.args, *value.keywords.values())
-    elif callable(value) and not isinstance(value, type | nn.Module):
-        inside = list(getattr(value, "__dict__", {}).values())
-    elif isinstance(value, tuple | list | dict | set | frozenset):
-        inside = islice(value.values() if isinstance(value, dict) else value, 100)
-    elif isinstance(value, type(referred_to.__code__)):
-        inside = value.co_consts
-    for part in inside if depth else ():
-        yield from referred_to(part, depth - 1)
 
 
 def free_bytes(device: torch.device) -> int:

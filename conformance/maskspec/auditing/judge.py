@@ -17,7 +17,7 @@ from maskspec.engine import SMALL
 from maskspec.evidence import DOUBTS, Evidence
 from maskspec_spec.dependency import Dependency
 from maskspec_spec.floats import Array
-from maskspec_spec.law import Law, NoEvidence
+from maskspec_spec.law import Law, NoEvidence, Unsure
 from maskspec_spec.models import Experiment, ModelCase
 
 Attempt = Callable[[Experiment], list[Evidence]]
@@ -58,6 +58,7 @@ def judge(
         # Where the plain call is proved, rounding has no path from a hidden cell to an output.
         exact = conditions[-1] in EXTRA and suspects.get(place_of(case, conditions[:-1])) == ()
         open_columns = suspects.get(place_of(case, conditions), tuple(case.columns.tolist()))
+        open_columns = tuple(c for c in open_columns if case.real[:, c].any())
         known = {"exact": exact, "unsteady": unsteady}
         attempt = partial(_attempt, calls, law, run, resolved, known)
         try:
@@ -65,6 +66,8 @@ def judge(
                 yield from _experiments(law, run, own, open_columns, exact, attempt, rows_apart)
         except NoEvidence as lack:
             yield Evidence(law.id, "not applicable", str(lack))
+        except Unsure as doubt:  # Another case may settle it.
+            yield Evidence(law.id, "nothing judged", str(doubt))
 
 
 def _attempt(
@@ -135,7 +138,7 @@ def _cuts(run: Run, open_columns: Sequence[int], unswept: list[int], rows_apart:
     case, _, tasks = run
     if 0 < len(open_columns) <= SMALL and "sample" not in tasks:
         return [*open_columns]
-    columns = open_columns or case.columns[:-1].tolist() or [0]
+    columns = open_columns or case.columns[case.real.any(axis=0)][:-1].tolist() or [0]
     shuffled = np.random.default_rng(case.seed).permutation(columns).tolist()
     if "sample" in tasks or not open_columns:
         twice = "confirm" in tasks and len(columns) <= SMALL

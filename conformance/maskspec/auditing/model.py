@@ -49,6 +49,8 @@ class Model:
     arrays: Arrays = "torch"
     unjudged: frozenset[str] = frozenset()
     """The paths of output arrays that have no time axis."""
+    per_row: frozenset[str] = frozenset()
+    """The paths of those with one value for each row, as a pooler gives. Each column repeats it."""
     per_key: frozenset[str] = frozenset()
     """The paths of those with a second time axis, such as attention weights."""
     warm_up: int = 0
@@ -93,7 +95,12 @@ class Model:
         leading, by_name = ([], streams) if self.by_name else (streams.values(), {})
         with _blaming_the_model():
             output = self.fn(*leading, **by_name, **{name: inputs[name] for name in given})
-        return arrays_in(output)
+        arrays = arrays_in(output)
+        per_step = [a for path, a in arrays.items() if path not in self.unjudged | self.per_row]
+        for path in self.per_row & arrays.keys():
+            rows, width = per_step[0].shape[:2]
+            arrays[path] = as_tensor(arrays[path]).reshape(rows, 1, -1).expand(-1, width, -1)
+        return arrays
 
     def make_ready(self, conditions: Conditions) -> None:
         """Put the modules in the state that every call under these conditions starts from."""

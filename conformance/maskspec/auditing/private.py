@@ -96,13 +96,21 @@ def inside_compiled() -> bool:
     return any(c.co_name == wrapper and c.co_filename.endswith("eval_frame.py") for c in codes)
 
 
-def compilation(enabled: bool) -> AbstractContextManager[object]:
-    """Run compiled code eagerly, or compiled however many shapes it has seen."""
-    if not sys.modules.keys() & {"torch._dynamo", "torch.nn.attention.flex_attention"}:
+def compilation(enabled: bool, always: bool = False) -> AbstractContextManager[object]:
+    """Run compiled code eagerly, or compiled however many shapes it has seen.
+
+    Unless `always`, nothing is done if no compiler has been imported, which takes seconds.
+    """
+    if not always and not sys.modules.keys() & {
+        "torch._dynamo",
+        "torch.nn.attention.flex_attention",
+    }:
         return nullcontext()
     config, stack = import_module("torch._dynamo").config, ExitStack()
     if enabled:
         stack.enter_context(config.patch(cache_size_limit=256))
+        if hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("default"))
     elif hasattr(torch.compiler, "set_stance"):
         stack.enter_context(torch.compiler.set_stance("force_eager"))
     else:

@@ -1,7 +1,7 @@
 """First calls: which arrays, modules, lengths and modes a model takes, and how its output lies."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -76,9 +76,8 @@ def probed(model: Model, mode: Condition, more: Sequence[int]) -> Probe:
     for shifted in [
         n + model.interface.lag for n in lengths if n in _LADDERS[1] and model.interface.lag
     ]:
-        if not model.interface.pinned and _width(model, conditions, shifted):
+        if not model.interface.pinned and _runs(model, conditions, shifted):
             lengths = sorted({*lengths, shifted})
-    _check_rules(model.interface, lengths)
     refused = [ladder[0] for ladder in ladders if ladder[0] not in shapes]
     notes = [f"length {length} was not run: the model {refusals[length]}" for length in refused]
     # Between two lengths that run, a refusal is no limit: the usual chunk sizes break it.
@@ -88,6 +87,7 @@ def probed(model: Model, mode: Condition, more: Sequence[int]) -> Probe:
         for length in interface.pinned or odd
         if length in refused
     ]
+    doubts += _doubts_about_rules(model.interface, lengths)
     if model.unjudged:
         paths = sorted(model.unjudged)
         rest = f" and {len(paths) - 4} more" if paths[4:] else ""
@@ -116,13 +116,22 @@ def _climbed(
     return model, shapes
 
 
-def _width(model: Model, conditions: Conditions, length: int) -> int | None:
+def _runs(model: Model, conditions: Conditions, length: int) -> bool:
     with suppress(Violation):
-        return next(iter(_shapes(model, conditions, length).values()))[1] if length > 0 else None
+        return bool(_shapes(model, conditions, length))
+    return False
+
+
+def _width(model: Model, conditions: Conditions, path: str, length: int) -> int | None:
+    """The columns of one output array. None if the length is refused."""
+    with suppress(Violation):
+        if length > 0:
+            shapes = _shapes(model, conditions, length)
+            return shapes.get(path, next(iter(shapes.values())))[1]
     return None
 
 
-def _check_rules(interface: Interface, lengths: Sequence[int]) -> None:
+def _doubts_about_rules(interface: Interface, lengths: Sequence[int]) -> Iterator[str]:
     for name, stream in interface.streams.items():
         if stream.has_rule:
             sizes = [(n, axis_lengths(interface, n).get(str(stream.axis), n)) for n in lengths]
@@ -132,6 +141,11 @@ def _check_rules(interface: Interface, lengths: Sequence[int]) -> None:
             if not any(matrix.any() for matrix in matrices):
                 raise SetupError(
                     f'the rule of {name} allows nothing: mend it, or declare see="never"'
+                )
+            if all(matrix.all() for matrix in matrices):
+                yield (
+                    f"the rule of {name} hides nothing up to length {max(lengths)}: "
+                    'set a length at which it does, or declare see="all"'
                 )
 
 

@@ -119,6 +119,6 @@ def _check_values(array: Tensor, case: ModelCase, plain: Output | None, path: st
     if plain is not None and path in plain.values and traced.numel() and not traced.is_complex():
         expected = plain.values[path][..., :_FEATURES][real].double()
         scale = expected.abs().clamp(min=float(expected.nan_to_num(0, 0, 0).abs().median()))
-        close = (traced - expected).abs() <= same_path_error(plain.dtypes[path]) * scale
+        close = (traced.double() - expected).abs() <= same_path_error(plain.dtypes[path]) * scale
         if not (close | (traced == expected)).all():
             raise Abstain("its traced call takes another path than its plain one")

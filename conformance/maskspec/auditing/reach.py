@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
+
 from maskspec.auditing.comparison import gap_between, least_effect, moved_outputs
-from maskspec.auditing.conditions import COMPILED, JITTERED, NO_DROPOUT
+from maskspec.auditing.conditions import COMPILED, JITTERED, NO_DROPOUT, Conditions
 from maskspec.auditing.model import Model
 from maskspec.auditing.schedule import Run
 from maskspec.reporting.report import Reach
 from maskspec_spec.law import NoEvidence, Violation
+from maskspec_spec.models import ModelCase
 from maskspec_spec.streams import TIME
 
 
@@ -20,27 +23,39 @@ def idle_streams(model: Model, runs: Sequence[Run]) -> list[str]:
     idle = [name for name in readable if name != model.interface.clock]
     tried = {(conditions, case.batch.length): case for case, conditions, _ in reversed(runs)}
     for (conditions, _), case in reversed(tried.items()):
-        for name in idle[:] if len(conditions) <= 3 and COMPILED not in conditions else ():
-            edit = case.edit({name: case.cells(True, True)[name]}, case.real, "")
-            with suppress(Violation, NoEvidence):
-                first, second = (model.run(b, conditions, 0) for b in (edit.first, edit.second))
-                gap = gap_between(model, first, second, edit)
-                if gap.size > least_effect(first.dtypes.get(gap.path, "")):
-                    idle.remove(name)
+        if len(conditions) <= 3 and COMPILED not in conditions:
+            idle = [name for name in idle if not _moves_an_output(model, case, conditions, name)]
     return idle if readable else list(streams)
+
+
+def _moves_an_output(model: Model, case: ModelCase, conditions: Conditions, name: str) -> bool:
+    edit = case.edit({name: case.cells(True, True)[name]}, case.real, "")
+    with suppress(Violation, NoEvidence):
+        first, second = (model.run(batch, conditions, 0) for batch in (edit.first, edit.second))
+        gap = gap_between(model, first, second, edit)
+        return gap.size > least_effect(first.dtypes.get(gap.path, ""))
+    return False
 
 
 def reaches(model: Model, run: Run, idle: Sequence[str]) -> dict[str, Reach]:
     """Change a row's first, middle and last steps in turn, and see which outputs move."""
     case, conditions, _ = run
     conditions, batch, found = (*conditions, JITTERED), case.batch, {}
-    stride = -(-batch.length // len(case.columns)) if model.interface.width_at else 1
+    stride = case.stride
     middle = batch.length // 2 // stride * stride
-    sources = sorted({0, middle, min(middle + stride, batch.length) - 1, batch.length - 1})
+    usual = {0, middle, min(middle + stride, batch.length) - 1, batch.length - 1}
     for name, stream in model.interface.streams.items():
         found[name] = Reach(batch.length, name not in idle and stream.see != "never")
         if stream.axis != TIME or model.interface.pooled or name in model.interface.ungiven:
+            if stream.see == "never":
+                found[name] = Reach(batch.length, _moves_an_output(model, case, conditions, name))
             continue
+        # Under a rule, also the step that lies furthest ahead of an output that may read it.
+        first_readers = case.output_steps[
+            case.sight().first[name][0].clip(0, len(case.columns) - 1)
+        ]
+        furthest = int((np.arange(batch.length) - first_readers).argmax())
+        sources = sorted({*usual, furthest} if stream.has_rule else usual)
         with suppress(Violation):
             first = model.run(batch, conditions, case.seed)
             if first.torch_draws:

@@ -58,10 +58,12 @@ def schedule(
     for length in lengths:
         every, is_first = layouts(interface, length), length == lengths[0]
         for path in sorted(paths, key=lambda path: path not in main):
-            edges += _unaltered(path, main, every, lengths.index(length), large)
+            # Where a layout is not traced, nothing could spare it a sweep.
+            traced = every if is_first or path in main or not large else every[:1]
+            edges += _unaltered(path, main, traced, lengths.index(length), large)
             each_layout = not large and length < _LONG
             edges += _edges(
-                (*path, *jittered), every, "sweep each layout" if each_layout else "sweep"
+                (*path, *jittered), traced, "sweep each layout" if each_layout else "sweep"
             )
             if parameters is not None and (path in main or is_first):
                 edges += _in_float64(path, main, every, is_first, large, parameters)
@@ -113,7 +115,7 @@ def _unaltered(
     if rank == 0 or (path in main and not large):
         return _edges(path, every, "trace", "confirm", "compare")
     if large:
-        return _edges(path, every if path in main else every[:1], "trace")
+        return _edges(path, every, "trace")
     return _edges(path, every, "trace", "confirm")
 
 

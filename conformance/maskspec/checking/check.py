@@ -1,6 +1,7 @@
 """`maskspec.check`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from maskspec import engine, targets
 from maskspec.arrays import Arrays, dtype_name
 from maskspec.checking.counterexamples import counterexamples
 from maskspec.checking.judge import gaps_left_by_crashes, judge_for, with_gate
+from maskspec.checking.special_ids import special_ids
 from maskspec.checking.subject_setup import names_of, prepared
 from maskspec.randomness import random_state_kept
 from maskspec.reporting.report import Report
@@ -17,6 +19,7 @@ from maskspec_spec.cases import Layout
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.conventions import declared
 from maskspec_spec.errors import check_count
+from maskspec_strategies.batches import VOCABULARY
 from maskspec_strategies.recipe import NO_DEFAULT, recipe_for
 
 EXAMPLES = 100
@@ -70,6 +73,12 @@ def check(
     subject, setup = prepared(fn, found, options, **limits)
     build, edges = recipe_for(contract, setup)
     with random_state_kept(), np.errstate(all="ignore"):
+        if with_ids := [edge for edge in edges if "ids" in edge]:
+            tried = with_ids[:24:4] if (arrays or found.arrays) == "torch" else []
+            first = [case for _, case in engine.cases(build, tried, request.seed)] if tried else []
+            special = special_ids(fn, subject, first, options.vocabulary or VOCABULARY)
+            setup = replace(setup, options=replace(options, special_ids=special))
+            build, edges = recipe_for(contract, setup)
         drawn = engine.cases(build, [*edges, *[{}] * count], request.seed)
         drawn.sort(key=lambda pair: found.size(pair[1]))
         judge = judge_for(request, subject, setup)

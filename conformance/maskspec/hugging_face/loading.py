@@ -47,6 +47,14 @@ def _kind_of(config: Any) -> tuple[str, Any]:
     is_decoder = getattr(config, "is_decoder", False) or "CausalLM" in stated or "LMHead" in stated
     is_remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     is_causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or is_remote
-    if is_causal and (is_decoder or kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING):
+    # XLM and XLNet have a language-model head either way, and a setting for their direction.
+    is_two_way = (
+        getattr(config, "causal", None) is False or getattr(config, "attn_type", "") == "bi"
+    )
+    if (
+        is_causal
+        and not is_two_way
+        and (is_decoder or kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING)
+    ):
         return "AutoModelForCausalLM", causal_lm
     return "AutoModel", encoder

@@ -63,11 +63,11 @@ def _narrowed(config: Any) -> dict[str, Any]:
         changes["num_key_value_heads"] = 2  # Grouped heads stay grouped.
     if "qk_rope_head_dim" in changes:
         changes |= {"head_dim": 4, "qk_head_dim": 8} if "qk_head_dim" in given else {}
-    changes |= {name: 2 for name in _DEPTHS.split() if type(given.get(name)) is int}
-    for name in _PER_LAYER.split():
-        if isinstance(kinds := given.get(name), list) and kinds:
-            distinct = list(dict.fromkeys(kinds))
-            changes[name] = [distinct[0], distinct[-1]]
+    per_layer = {name: given.get(name) for name in _PER_LAYER.split()}
+    kinds = {n: list(dict.fromkeys(v)) for n, v in per_layer.items() if isinstance(v, list) and v}
+    depth = max([2, *map(len, kinds.values())])  # One layer of each kind.
+    changes |= {name: depth for name in _DEPTHS.split() if type(given.get(name)) is int}
+    changes |= {name: (each + each[-1:] * depth)[:depth] for name, each in kinds.items()}
     for name, value in given.items():
         if name.endswith(("token_id", "_index")) and value is not None:
             ids = value if isinstance(value, list) else [value]

@@ -26,18 +26,18 @@ def _unwrapped(model: Any) -> tuple[Any, Any]:
 
     called = inner = model
     while not isinstance(inner, PreTrainedModel):
-        if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            called = inner = inner.module
-        elif len(children := list(inner.children() if isinstance(inner, nn.Module) else ())) and (
-            holders := [
-                c for c in children if any(isinstance(m, PreTrainedModel) for m in c.modules())
-            ]
-        ):
-            inner = holders[0]
-        else:
+        children = inner.children() if isinstance(inner, nn.Module) else ()
+        holders = [c for c in children if any(isinstance(m, PreTrainedModel) for m in c.modules())]
+        if not holders:
             raise SetupError(
                 f"{type(model).__name__} holds no model of transformers: call audit on it"
             )
+        if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            compile_again = getattr(
+                called, "dynamo_ctx", None
+            )  # Of torch.compile, with its options.
+            called = compile_again(inner.module) if compile_again else inner.module
+        inner = holders[0]
     return called, inner
 
 

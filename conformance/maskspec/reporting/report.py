@@ -59,6 +59,27 @@ class Reach:
         return f"{self.back} back and {self.ahead} ahead, at length {self.length}"
 
 
+@dataclass(frozen=True)
+class Scored:
+    """What the watched micro-batches trained on."""
+
+    targets: int
+    tokens: int
+    empty_rows: int
+    rows: int
+    pictures: list[Picture]
+    """Some rows. Each has a line of tokens, and a line of marks that LEGEND explains."""
+
+    LEGEND = "+ scored, . not scored, _ pad, | new document, ^ at fault"
+
+    def __str__(self) -> str:
+        scored, empty = self.targets / max(self.tokens, 1), self.empty_rows / max(self.rows, 1)
+        return (
+            f"{self.targets} of {self.tokens} tokens ({scored:.0%}); "
+            f"{self.empty_rows} of {self.rows} rows ({empty:.0%}) have none"
+        )
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     status: Status
@@ -76,6 +97,8 @@ class Report:
     notes: list[str]
     reach: Mapping[str, Reach] = field(default_factory=dict)
     """For an audit, by stream."""
+    scored: Scored | None = None
+    """For a watched training step."""
 
     @property
     def failures(self) -> list[LawResult]:

@@ -29,6 +29,7 @@ def as_text(report: Report) -> str:
             lines.append(_field(label, f"{result.law}: {result.reason}"))
     if report.options:
         lines.append(_field("declared", ", ".join(f"{k}={v}" for k, v in report.options.items())))
+    lines += [] if report.failures else scored_lines(report)
     lines += [_field("reach", f"{name}: {reach}") for name, reach in report.reach.items()]
     lines += [_field("note", note) for note in report.notes]
     skipped: dict[str, list[str]] = {}
@@ -49,8 +50,27 @@ def failure_lines(report: Report, result: LawResult) -> list[str]:
     lines += [_field(name, text) for name, text in found.inputs.items()]
     lines.append(_field("found", found.message))
     lines += _drawn(found.pictures[:2]) + _drawn(found.pictures[2:])
+    lines += scored_lines(report) if result is report.failures[0] else []
     lines += [_field(name, text) for name, text in found.details.items()]
     return [*lines, _field("replay", report.replay)]
+
+
+def scored_lines(report: Report) -> list[str]:
+    if report.scored is None:
+        return []
+    lines = []
+    for picture in report.scored.pictures:
+        words, marks = ([printable(cell) for cell in row] for row in picture.cells)
+        arrows = ["^" if wrong else "" for wrong in picture.wrong[0]]
+        widths = [max(map(len, column)) + 1 for column in zip(words, marks, strict=True)]
+        lines.append(f"  {picture.title}: {picture.caption}")
+        lines += [
+            "    " + "".join(map(str.ljust, row, widths)).rstrip()
+            for row in (words, marks, arrows)
+            if any(row)
+        ]
+    legend = [f"  ({report.scored.LEGEND})"] if lines else []
+    return [*lines, *legend, _field("scored", str(report.scored))]
 
 
 def tally_line(report: Report) -> str:

@@ -8,11 +8,12 @@ from maskspec_spec.law import LAWS, Law
 
 __all__ = ["LAWS", "laws_of"]
 
-for _family in ("masks", "attention", "masking", "shifts", "labels", "loss", "calls", "models"):
+_OF_FUNCTIONS = ("masks", "attention", "masking", "shifts", "labels", "loss", "calls")
+for _family in (*_OF_FUNCTIONS, "models", "training"):
     import_module(f"{__name__}.{_family}")
 
 
 def laws_of(contract: str) -> list[Law[Any]]:
-    """The laws of a contract, or of "model", the most telling first."""
+    """The laws of a contract, of "model" or of "train", the most telling first."""
     own = [law for law in LAWS.values() if contract in law.contracts]
     return sorted(own, key=lambda law: law.rank)

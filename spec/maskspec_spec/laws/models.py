@@ -8,13 +8,13 @@ import numpy as np
 from maskspec_spec.dependency import Dependency
 from maskspec_spec.floats import Array
 from maskspec_spec.interface import valid_name
-from maskspec_spec.law import Rank, model_law, require
+from maskspec_spec.law import Rank, Unsure, model_law, require
 from maskspec_spec.models import Experiment, ModelCase
 from maskspec_spec.streams import TIME
 
 
-def _sees(case: ModelCase) -> set[object]:
-    return {stream.see for stream in case.interface.streams.values()}
+def _sees(case: ModelCase) -> list[object]:
+    return [stream.see for stream in case.interface.streams.values()]
 
 
 def _bound(case: ModelCase) -> list[str]:
@@ -22,7 +22,7 @@ def _bound(case: ModelCase) -> list[str]:
 
 
 def _without_targets(case: ModelCase) -> Dependency:
-    require(_sees(case) & {"before", "never"}, 'no stream is "before" or "never"')
+    require("before" in _sees(case) or "never" in _sees(case), 'no stream is "before" or "never"')
     return case.sight()
 
 
@@ -69,7 +69,6 @@ def uses_the_newest_step(case: ModelCase) -> Iterator[Experiment]:
     A model that is shifted twice leaks nothing and still trains, but never sees its latest input.
     """
     require(_bound(case), "no stream is bound by time")
-    require(case.batch.is_plain, "no case is plain")
     readings = [case.sight(), case.sight(from_start=True)][: 1 if case.interface.align else 2]
     for cut in case.cuts:
         for allowed in readings:
@@ -77,7 +76,13 @@ def uses_the_newest_step(case: ModelCase) -> Iterator[Experiment]:
             yield case.edit(newest, case.columns == cut, "the newest cell", must_move=True)
 
 
-@model_law("model.rows", dependency=ModelCase.readable, provable_part="the content of other rows")
+@model_law(
+    "model.rows",
+    scope=("model", "train"),
+    dependency=ModelCase.readable,
+    provable_part="the content of other rows",
+    mend="check that no norm uses the batch's statistics, and that no layer takes rows for steps",
+)
 def ignores_other_rows(case: ModelCase) -> Iterator[Experiment]:
     """A row ignores the other rows.
 
@@ -102,7 +107,12 @@ def _without_pads(case: ModelCase) -> Dependency:
 
 
 @model_law(
-    "model.padding", needs="valid", dependency=_without_pads, provable_part="the content of pads"
+    "model.padding",
+    scope=("model", "train"),
+    needs="valid",
+    dependency=_without_pads,
+    provable_part="the content of pads",
+    mend="pass the mask to every layer that mixes steps",
 )
 def ignores_pads(case: ModelCase) -> Iterator[Experiment]:
     """Real steps ignore the content, count and side of the pads, and stay finite.
@@ -133,6 +143,13 @@ def _with_other_pads(case: ModelCase, row: int, steps: Array) -> Iterator[Experi
     if steps[-1] >= len(steps) and side != "left":
         change = f"the pads of row {row} move to the right"
         yield case.compare(batch.placed(steps, 0), row, steps, change)
+    for length in (n for n in case.interface.pinned or () if n < min(len(steps) + 1, batch.length)):
+        cut_short = replace(
+            case, batch=batch.placed(steps[:length], 0 if side != "left" else batch.length - length)
+        )
+        real = np.flatnonzero(cut_short.batch.valid[row])
+        change = f"row {row} has {length} real steps, and runs without its pads"
+        yield cut_short.compare(cut_short.batch.with_steps(real), row, real, change, optional=True)
     if len(kept := steps[: -max(len(steps) // 4, 1)]):  # At one width, only that adds pads.
         start = batch.length - len(kept) if side == "left" else int(steps[0])
         change = f"row {row} ends after step {kept[-1]}, and has more pads"
@@ -147,9 +164,14 @@ def _own_document(case: ModelCase) -> Dependency:
 
 @model_law(
     "model.documents",
+    scope=("model", "train"),
     needs="segment_ids or position_ids",
     dependency=_own_document,
     provable_part="the content of other documents",
+    mend=(
+        "mask attention by document; a model of transformers does that from position_ids only "
+        "with no attention_mask and with use_cache=False"
+    ),
 )
 def documents_stay_apart(case: ModelCase) -> Iterator[Experiment]:
     """A packed document equals that document alone.
@@ -188,7 +210,8 @@ def cached_equals_full(case: ModelCase) -> Iterator[Experiment]:
     require(not interface.pooled, "its output has no steps")
     bounds = _places_to_split(case)
     count = len(bounds) - 1
-    require(count > 1, "every output may read later steps, so no split can be right")
+    if count < 2:
+        raise Unsure("every output may read later steps, so step's pieces cannot be compared")
     singles, half = min(case.single_steps, count - 1), count // 2
     small = (2, 3, 2, 4, 1) if count >= 12 else (2,) * half
     whole = frozenset(n for n, s in interface.streams.items() if (s.see, s.axis) == ("all", TIME))
@@ -214,8 +237,7 @@ def _places_to_split(case: ModelCase) -> Array:
         first_reader = np.minimum(first_reader, reader_steps.min(axis=0))
     places = np.arange(length)
     is_free = np.minimum.accumulate(first_reader[::-1])[::-1] >= places
-    stride = max(round(length / len(steps)), 1) if case.interface.width_at else 1
-    return np.unique([0, *places[is_free & (places % stride == 0)], length])
+    return np.unique([0, *places[is_free & (places % case.stride == 0)], length])
 
 
 @model_law("model.repeatable", rank=Rank.DETAIL)

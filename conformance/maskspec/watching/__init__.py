@@ -1,0 +1,1 @@
+"""Recording a training step, and judging it by the training laws."""

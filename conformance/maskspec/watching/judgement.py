@@ -1,0 +1,140 @@
+"""Judging the updates that were recorded, on this rank and with all the others."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from maskspec import engine
+from maskspec.evidence import Evidence
+from maskspec.randomness import random_state_kept
+from maskspec.reporting.report import Counterexample, Picture, Scored
+from maskspec.request import Request
+from maskspec.watching.interpretation import interpreted
+from maskspec.watching.passes import BackwardPass
+from maskspec.watching.preview import preview
+from maskspec.watching.replay import audited
+from maskspec_spec.law import Law, NoEvidence, Unsure
+from maskspec_spec.laws.training import NOT_IN_AN_INPUT
+from maskspec_spec.training import MicroBatch, StepViolation, Update
+
+_UNLEARNT = {
+    "pads": "not learnt: the call has no mask, so declare pad_value if it has pads",
+    "documents": "not learnt: the call has no position ids, segment ids or offsets",
+    "end of sequence": "not learnt: pass tokenizer",
+}
+
+
+@dataclass
+class Judgement:
+    updates: list[list[MicroBatch]] = field(default_factory=list)
+    evidence: list[Evidence] = field(default_factory=list)
+    counterexamples: dict[str, Counterexample] = field(default_factory=dict)
+    rows: dict[str, list[Picture]] = field(default_factory=dict)
+    """By law, the rows that show its failure."""
+    notes: list[str] = field(default_factory=list)
+
+
+def on_this_rank(
+    request: Request,
+    updates: Sequence[Sequence[BackwardPass]],
+    prefix: str,
+    tokenizer: Any,
+    pad_value: int | None,
+    ahead: int,
+) -> Judgement:
+    """What needs the model: reading the micro-batches, and auditing their calls."""
+    with random_state_kept(), np.errstate(all="ignore"):
+        found = interpreted(updates, prefix, tokenizer, pad_value, ahead, request.seed)
+        judgement = Judgement(found.updates)
+        by_experiment = [law for law in request.laws if not law.judges_updates]
+        for batch, replay in () if found.replay_doubt else found.replays.values():
+            laws = [law for law in by_experiment if law.id not in judgement.counterexamples]
+            evidence, failures = audited(replay, laws, request.seed, ahead, request.tick)
+            judgement.evidence += [replace(each, detail=None, place=None) for each in evidence]
+            for law in (law for law in laws if law.id in failures):
+                shown, (row, steps) = failures[law.id]
+                # If a step reads itself, no module is at fault, but the targets are.
+                in_a_module = shown.details.get("crosses", "").startswith("in ")
+                details = dict(shown.details) if in_a_module and len(set(steps)) > 1 else {}
+                details |= {"mend": law.mend} if law.mend else {}
+                judgement.counterexamples[law.id] = replace(shown, call=batch.name, details=details)
+                judgement.rows[law.id] = preview(batch, tokenizer, row, steps)
+    for law in request.laws:
+        doubt = found.targets_doubt if law.needs == "targets" else ""
+        doubt = doubt or ("" if law.judges_updates and found.updates else found.replay_doubt)
+        lack = NOT_IN_AN_INPUT if law.needs == "targets" else "the call has no input with steps"
+        if doubt:
+            judgement.evidence.append(Evidence(law.id, "unsure", doubt))
+        elif not law.judges_updates:
+            judgement.evidence.append(Evidence(law.id, "not applicable", lack))
+    learnt = found.sources | {
+        topic: why for topic, why in _UNLEARNT.items() if topic not in found.sources
+    }
+    judgement.notes = [f"{topic}: {source}" for topic, source in learnt.items()]
+    return judgement
+
+
+def with_other_ranks(own: Judgement) -> Judgement:
+    """Every rank calls this at the same optimizer step, and gets the same result."""
+    ranks: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(ranks, own)
+    merged = Judgement([[] for _ in own.updates], notes=ranks[0].notes)
+    for each in ranks:
+        for update, more in zip(merged.updates, each.updates, strict=False):
+            update.extend(more)
+        merged.evidence += each.evidence
+        merged.counterexamples = each.counterexamples | merged.counterexamples
+        merged.rows = each.rows | merged.rows
+    return merged
+
+
+def of_updates(judgement: Judgement, laws: Sequence[Law[Any]], tokenizer: Any) -> Judgement:
+    """With the laws that need only what was recorded."""
+    due = [law for law in laws if law.judges_updates and any(judgement.updates)]
+    evidence = engine.search([({}, judgement.updates)], due, _judge)
+    counterexamples, rows = dict(judgement.counterexamples), dict(judgement.rows)
+    for each in (each for each in evidence if each.outcome == "failed"):
+        fault: StepViolation = each.detail
+        counterexamples[each.law] = Counterexample(
+            str(fault), fault.batch.name, details={"mend": fault.mend}
+        )
+        rows[each.law] = preview(fault.batch, tokenizer, fault.row, fault.steps)
+    return replace(
+        judgement,
+        evidence=[*evidence, *judgement.evidence],
+        counterexamples=counterexamples,
+        rows=rows,
+    )
+
+
+def _judge(updates: Sequence[Update], laws: Sequence[Law[Any]], _: object) -> Iterator[Evidence]:
+    for law in laws:
+        try:
+            law.judge(updates)
+        except StepViolation as fault:
+            yield Evidence(law.id, "failed", str(fault), detail=fault)
+        except Unsure as doubt:
+            yield Evidence(law.id, "unsure", str(doubt))
+        except NoEvidence as lack:
+            yield Evidence(law.id, "not applicable", str(lack))
+        else:
+            yield from (Evidence(law.id, "held") for update in updates for _ in update)
+
+
+def scored_in(judgement: Judgement, rows: list[Picture] | None, tokenizer: Any) -> Scored | None:
+    batches = [batch for update in judgement.updates for batch in update]
+    if not batches:
+        return None
+    targets = sum(int(batch.scoring.scored.sum()) for batch in batches)
+    real = [
+        (b.tokens.valid | b.scored_steps()).sum()
+        if b.tokens and b.tokens.valid is not None
+        else b.scoring.scored.size
+        for b in batches
+    ]
+    per_row = np.concatenate([batch.scoring.scored.any(axis=1) for batch in batches])
+    rows = preview(batches[0], tokenizer) if rows is None else rows
+    return Scored(targets, int(sum(real)), int((~per_row).sum()), len(per_row), rows)

@@ -1,0 +1,119 @@
+"""A recorded call's arguments as a batch: its streams, pads, documents and scored steps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from maskspec.watching import layout
+from maskspec.watching.offsets import Match, unflattened
+from maskspec.watching.passes import Reading
+from maskspec.watching.replay import Replay
+from maskspec_spec.batch import Batch
+from maskspec_spec.floats import Array
+from maskspec_spec.streams import TIME
+from maskspec_spec.training import MicroBatch, Tokens
+from maskspec_strategies.stream_values import differing
+
+Arrays = Mapping[str, Array]
+Sources = dict[str, str]
+"""By topic, such as "pads", where it was learnt from."""
+
+_NOT_DATA = "mask position valid segment seq_idx token_type label target length"
+
+
+def _first_data_input(arrays: Arrays) -> list[str]:
+    for name, values in arrays.items():
+        is_data = not any(word in layout.short(name) for word in _NOT_DATA.split())
+        if is_data and values.ndim >= 2 and differing(values, values[:1, :1]).any():
+            return [name]
+    return []
+
+
+def replay_of(
+    reading: Reading,
+    arrays: Arrays,
+    holders: Sequence[Match],
+    special: layout.SpecialIds,
+    sources: Sources,
+) -> Replay | None:
+    """`holders` are the inputs that hold the targets. None if the call has no input with steps."""
+    holders = [match for match in holders if match.name in arrays]
+    names = [match.name for match in holders] or _first_data_input(arrays)
+    if not names:
+        return None
+    time_first = bool(holders) and holders[0].time_first
+    scored = unflattened(reading.scoring.scored, arrays[names[0]].shape[:2], time_first)
+    if time_first:
+        arrays = {name: v.swapaxes(0, 1) if v.ndim > 1 else v for name, v in arrays.items()}
+    has_source = special.is_encoder_decoder and bool(holders)
+    batch, masked_axes = _batch(arrays, names, has_source, sources)
+    rows, length = batch.valid.shape
+    if scored is None or (not holders and scored.shape[1] != length):  # One answer for each row.
+        if len(reading.scoring.scored) != rows:
+            return None
+        scored = np.asarray(reading.scoring.scored.any(axis=1, keepdims=True))
+        batch = replace(batch, segment_ids=np.zeros_like(batch.segment_ids))
+        return Replay(reading, batch, {}, 0, scored, time_first, masked_axes)
+    width = scored.shape[1]
+    first_step = holders[0].first_step(length, width) if holders else 0
+    shifts = {
+        match.name: match.shift + match.first_step(length, width) - first_step
+        for match in holders
+        if match.name in batch.values
+    }
+    columns = np.arange(length) - first_step
+    by_step = scored[:, columns.clip(0, width - 1)] & (columns >= 0) & (columns < width)
+    return Replay(reading, batch, shifts, first_step, by_step, time_first, masked_axes)
+
+
+def _batch(
+    arrays: Arrays, names: Sequence[str], has_source: bool, sources: Sources
+) -> tuple[Batch, list[str]]:
+    """With the axes whose pads the model is told of."""
+    lead = arrays[names[0]]
+    values = {name: arrays[name] for name in names if arrays[name].shape[:2] == lead.shape[:2]}
+    valid, segment_ids = np.ones(lead.shape[:2], bool), np.zeros(lead.shape[:2], int)
+    masked_axes = []
+    if mask := layout.mask_for(lead, arrays, has_source):
+        valid, sources["pads"] = mask[0], f"from {mask[1]}"
+        masked_axes.append(TIME)
+    if documents := layout.documents_for(valid, arrays):
+        segment_ids, sources["documents"] = documents[0], f"from {documents[1]}"
+    axes: dict[str, str | None] = dict.fromkeys(values, TIME)
+    other_valid = {}
+    if has_source and {"input_ids", "attention_mask"} <= arrays.keys():
+        values["input_ids"], axes["input_ids"] = arrays["input_ids"], "source"
+        other_valid["source"] = arrays["attention_mask"] != 0
+    return Batch(values, axes, valid, segment_ids, other_valid), [*masked_axes, *other_valid]
+
+
+def with_tokens(
+    batch: MicroBatch, replay: Replay, special: layout.SpecialIds, ahead: int, sources: Sources
+) -> MicroBatch:
+    """With the input that holds its targets, and its predictions as (B, width)."""
+    # Of several such inputs, labels have ignored values in place of some tokens.
+    name = max(replay.shifts, key=lambda name: bool((replay.batch.values[name] >= 0).all()))
+    values = replay.batch.values[name].astype(np.int64)
+    valid = replay.batch.valid if TIME in replay.masked_axes else None
+    # Beside a mask, the pad id matters only if the mask hides nothing and the id is no EOS.
+    needs_id = valid is None or (valid.all() and special.pad not in special.eos)
+    has_pad_id = special.pad is not None and (special.is_declared or not batch.scoring.is_binary)
+    if needs_id and has_pad_id:
+        valid = layout.pads_by_id(values, special)
+        sources.setdefault("pads", f"by the id {special.pad}, from {special.pad_source}")
+    if special.eos:
+        sources["end of sequence"] = (
+            f"{', '.join(map(str, special.eos))}, from {special.eos_source}"
+        )
+    offset = replay.shifts[name] + replay.first_step
+    sources.setdefault("targets", f"prediction t is scored against {name}[t{offset:+d}]")
+    tokens = Tokens(name, values, offset, valid, replay.batch.segment_ids, special.eos, ahead)
+
+    scoring, given_shape = batch.scoring, values.shape[::-1] if replay.time_first else values.shape
+    for part in ("scored", "targets", "weights", "certainty"):
+        if (cells := getattr(scoring, part)) is not None:
+            laid_out: dict[str, Any] = {part: unflattened(cells, given_shape, replay.time_first)}
+            scoring = replace(scoring, **laid_out)
+    return replace(batch, scoring=scoring, tokens=tokens)

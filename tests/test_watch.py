@@ -1,0 +1,239 @@
+"""Watching a training step: each fault by its law, and nothing left changed."""
+
+import builtins
+import json
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import training_runs as runs
+from maskspec import SetupError, watch, watch_tests
+from training_runs import FAULTS, LanguageModel, language_model
+
+test_a_right_loop_from_pytest = watch_tests(language_model())
+
+
+def failed(train, **options):
+    return [each.law for each in watch(train, raises=False, **options).failures]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_fails_by_its_law_alone(fault, seed):
+    report = watch(language_model(fault), raises=False, seed=seed)
+    assert [each.law for each in report.failures] == [FAULTS[fault]]
+    assert report.failures[0].counterexample.details["mend"]
+
+
+@pytest.mark.parametrize("build", [language_model, lambda: language_model("packed")])
+def test_a_right_loop_is_proved(build, seed):
+    report = watch(build(), seed=seed)
+    assert report.results["train.target"].status == "proved"
+    assert {report.results[f"train.{n}"].status for n in ("pairs", "weights", "end")} == {"held"}
+
+
+def test_ahead_declares_a_skipped_token():
+    assert watch(language_model("two shifts"), ahead=2)
+
+
+WAYS = {
+    "checkpointing": lambda causal: {"model": LanguageModel(causal, checkpointed=True)},
+    "a scaler that starts too high": lambda causal: {
+        "model": LanguageModel(causal),
+        "autocast": torch.float16,
+        "scaler": torch.amp.GradScaler("cpu", init_scale=2.0**22),
+    },
+    "compiled": lambda causal: {"model": torch.compile(LanguageModel(causal), backend="aot_eager")},
+}
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+def test_verdicts_hold_under(way):
+    assert watch(language_model(**way(True)))
+    assert failed(language_model(**way(False))) == ["train.target"]
+    assert failed(language_model("mean of means", **way(True))) == ["train.weights"]
+
+
+def test_knowledge_tracing_passes_and_fails_unshifted():
+    assert watch(runs.knowledge_tracing()).results["train.target"].status == "proved"
+    assert failed(runs.knowledge_tracing(shifted=False)) == ["train.target"]
+
+
+def test_a_masked_language_model_and_a_regression_do_not_fail():
+    assert watch(runs.masked_language_model()).results["model.padding"].status == "held"
+    for features in (1, 3):
+        assert watch(runs.regression(features), raises=False).status == "inconclusive"
+
+
+class Ending(nn.Module):
+    """A language model whose last module gives something other than logits."""
+
+    def __init__(self, ending):
+        super().__init__()
+        self.ending, self.body = ending, LanguageModel()
+        self.table, self.body.head = self.body.head, nn.Identity()
+
+    def forward(self, tokens, targets):
+        logits = F.linear(self.body(tokens), self.table.weight, self.table.bias)
+        if self.ending == "the targets' log-probabilities":
+            return logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
+        return logits.log_softmax(-1) if self.ending == "log-softmax" else logits.softmax(-1)
+
+
+@pytest.mark.parametrize("ending", ["log-softmax", "softmax", "the targets' log-probabilities"])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_targets_are_read_through(ending, shift):
+    model = Ending(ending)
+
+    def loss_of(number):
+        tokens = torch.randint(3, 50, (4, 13), generator=torch.Generator().manual_seed(number))
+        targets = tokens[:, shift : shift + 12]
+        found = model(tokens[:, :12], targets)
+        found = found.gather(-1, targets[..., None]) if found.ndim == 3 else found
+        return -(found.log() if ending == "softmax" else found).mean()
+
+    report = watch(runs.loop(model, loss_of), raises=False)
+    assert report.results["train.target"].status == ("proved" if shift else "failed")
+
+
+@pytest.mark.parametrize(
+    ("encoded", "status"),
+    [(lambda ids: ids + 1, "fail"), (lambda ids: F.one_hot(ids, 50).float(), "inconclusive")],
+)
+def test_unshifted_targets_in_another_form_are_no_pass(encoded, status):
+    first = nn.Embedding(51, 8) if status == "fail" else nn.Linear(50, 8)
+    model = nn.Sequential(first, nn.Linear(8, 50))
+
+    def loss_of(number):
+        tokens = torch.randint(50, (4, 12), generator=torch.Generator().manual_seed(number))
+        return runs.summed_loss(model(encoded(tokens)), tokens)
+
+    assert watch(runs.loop(model, loss_of), raises=False).status == status
+
+
+@pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
+def test_nothing_is_left_changed(error, tmp_path, capsys):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(6), nn.Linear(4, 9))
+    before, optimizer = deepcopy(model.state_dict()), torch.optim.AdamW(model.parameters())
+    originals = nn.Module.__call__, torch.autograd.backward, torch.save, builtins.open
+
+    def step():
+        model(torch.randint(9, (2, 6))).square().mean().backward()
+        optimizer.step()
+
+    def train():
+        for _ in range(9):
+            step()
+            if error:
+                raise error("the script's own words")
+            torch.save(model.state_dict(), tmp_path / "last.pt")
+
+    if error is KeyboardInterrupt:
+        with pytest.raises(error):
+            watch(train)
+    else:
+        assert watch(train, raises=False).status != "pass"
+    assert ("the script's own words" in capsys.readouterr().err) == (error is ValueError)
+    assert originals == (nn.Module.__call__, torch.autograd.backward, torch.save, builtins.open)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not optimizer.state and not list(tmp_path.iterdir())
+    step()
+    assert not torch.equal(model[2].weight, before["2.weight"])
+
+
+def test_a_run_without_an_optimizer_is_stopped():
+    model, passes = nn.Linear(2, 2), []
+
+    def train():
+        while True:
+            passes.append(model(torch.ones(2, 3, 2)).sum().backward())
+
+    assert "1000 backward passes" in watch(train, raises=False).results["train.scored"].reason
+    assert len(passes) == 1000
+
+
+@pytest.mark.parametrize(
+    "option", [{"steps": 0}, {"ahead": 0}, {"pad_value": "0"}, {"tokenizer": 3}]
+)
+def test_a_bad_option_is_named(option):
+    with pytest.raises(SetupError, match=next(iter(option))):
+        watch(language_model(), **option)
+
+
+def test_the_picture_marks_the_pair_and_keeps_text_as_text():
+    class Tokenizer:
+        def decode(self, ids):
+            return "<b>\x1b[2J\n" if ids == [runs.EOS] else f"w{ids[0]}"
+
+    report = watch(language_model("pads scored"), raises=False, tokenizer=Tokenizer())
+    words, marks = report.scored.pictures[0].cells
+    at_fault = [
+        word for word, is_it in zip(words, report.scored.pictures[0].wrong[0], strict=True) if is_it
+    ]
+    assert at_fault == ["<b>\x1b[2J\n", "w0"] and marks[0] == "." and marks[-1] == "+"
+    assert "\x1b" not in str(report) and "240 of 256 tokens" in str(report)
+    assert "<b>" not in report.to_html() and "&lt;b&gt;" in report.to_html()
+    assert json.loads(report.to_json())["scored"]["targets"] == 240
+
+
+SCRIPT = f"""
+import sys
+sys.path.insert(0, {str(Path(__file__).parent)!r})
+from training_runs import language_model
+if __name__ == "__main__":
+    assert sys.argv[1] == "--steps"
+    language_model(sys.argv[2])()
+"""
+
+
+@pytest.mark.parametrize("words", [["own_script.py"], ["-m", "own_script"]])
+def test_a_script_gets_its_own_arguments(cli, words):
+    Path("own_script.py").write_text("\ufeff" + SCRIPT, newline="\r\n")
+    assert cli("watch", *words, "--steps", "right")[0] == 0
+    code, out, _ = cli("watch", "--steps", 1, *words, "--steps", "no shift")
+    assert code == 1 and f" {' '.join(words)} --steps 'no shift'" in out
+
+
+@pytest.mark.parametrize(
+    ("source", "code", "shown"),
+    [
+        (None, 2, "no file"),
+        ("1 / 0", 3, "ZeroDivisionError"),
+        ("def", 3, "SyntaxError"),
+        ("raise SystemExit('no data')", 3, "no data"),
+        ("pass", 3, "before any optimizer step"),
+    ],
+)
+def test_a_script_that_does_not_train_is_no_pass(cli, source, code, shown):
+    if source:
+        Path("train.py").write_text(source)
+    found, out, err = cli("watch", "train.py")
+    assert found == code and shown in out + err
+
+
+RANKS = f"""
+import sys
+sys.path.insert(0, {str(Path(__file__).parent)!r})
+import torch
+from training_runs import LanguageModel, language_model
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(LanguageModel())
+language_model("mean of means", model, first_batch=torch.distributed.get_rank(), micro=1)()
+"""
+
+
+def test_two_ranks_are_weighed_together_in_one_report(python, tmp_path):
+    (tmp_path / "train.py").write_text(RANKS)
+    launch = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    )
+    done = python(*launch, "-m", "maskspec", "watch", "train.py")
+    assert done.returncode == 1 and done.stdout.count("FAIL") == 1, done.stderr
+    assert "train.weights" in done.stdout and "rank 1, step 1" in done.stdout
