@@ -368,6 +368,66 @@ def flags_as_output(faulty):
     return {"fn": lambda x: (x.flip(1) if faulty else x) > 0, "streams": reals(2), "length": 12}
 
 
+def pairs_of_steps(x):
+    return F.avg_pool1d(F.pad(x.mT, (0, x.shape[1] % 2)), 2).mT
+
+
+def by_pairs(t, s):
+    return s <= 2 * t + 1
+
+
+@twins("model.future", "proved")
+def a_peek_of_one_step_in_later_documents(faulty):
+    def fn(x, segment_ids, position_ids):
+        same = segment_ids[:, :, None] == segment_ids[:, None]
+        peek = (faulty & (segment_ids[:, :, None] > 0)).long()
+        return attend(
+            x, x, same & by_blocks_of_four(position_ids[:, :, None] + peek, position_ids[:, None])
+        )
+
+    return {"fn": fn, "streams": reals(2, see=by_blocks_of_four), "length": 24}
+
+
+@twins("model.future", "proved")
+def a_peek_of_one_step_after_left_pads(faulty):
+    def fn(x, valid):
+        x = ends_of_rows(valid, x)
+        return pairs_of_steps(torch.where(faulty & ~valid[:, :1, None], x.roll(-1, 1), x))
+
+    return {"fn": fn, "streams": reals(2, see=by_pairs), "length": 24, "laws": ["model.future"]}
+
+
+@twins("model.padding")
+def frames_numbered_from_the_first_column(faulty):
+    def fn(x, valid):
+        counted = (valid | faulty).cumsum(1)[..., None]
+        return pairs_of_steps(ends_of_rows(valid, x + counted))
+
+    return {"fn": fn, "streams": reals(2, see=by_pairs), "length": 24}
+
+
+@twins("model.cache")
+def a_strided_step_that_reads_pads(faulty):
+    def fn(x, valid):
+        return pairs_of_steps(ends_of_rows(valid, x)).cumsum(1)
+
+    def step(x, state, valid):
+        frames = fn(x, valid | faulty) + (0 if state is None else state)
+        return frames, frames[:, -1:]
+
+    return {"fn": fn, "streams": reals(2, see=by_pairs), "step": step, "length": 24}
+
+
+@twins("model.future", "held")
+def whole_timestamps_as_the_mask(faulty):
+    stamps = torch.randint(1, 9, (3, 16), generator=torch.Generator().manual_seed(0)).cumsum(1)
+
+    def fn(t, x):
+        return attend(x, x, t[:, None] <= t[:, :, None] + 3 * faulty) + t[..., None] / 100
+
+    return {"fn": fn, "streams": {"t": stamps, "x": reals(2)}, "length": [16, 130]}
+
+
 @pytest.mark.parametrize("name", TWINS)
 def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed):
     law, status, build = TWINS[name]

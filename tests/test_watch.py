@@ -2,8 +2,10 @@
 
 import builtins
 import json
+from contextlib import nullcontext
 from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -144,15 +146,160 @@ def test_nothing_is_left_changed(error, tmp_path, capsys):
     assert not torch.equal(model[2].weight, before["2.weight"])
 
 
-def test_a_run_without_an_optimizer_is_stopped():
+def test_a_run_that_never_steps_is_stopped():
     model, passes = nn.Linear(2, 2), []
+    optimizer = torch.optim.SGD(model.parameters())
 
     def train():
         while True:
+            optimizer.zero_grad()
             passes.append(model(torch.ones(2, 3, 2)).sum().backward())
 
     assert "1000 backward passes" in watch(train, raises=False).results["train.scored"].reason
     assert len(passes) == 1000
+
+
+def test_an_update_by_hand_moves_no_weight():
+    model = nn.Linear(2, 2)
+    before = model.weight.clone()
+
+    def train():
+        while True:
+            model(torch.ones(2, 3, 2)).sum().backward()
+            model.weight.data -= model.weight.grad
+
+    assert "torch.optim" in watch(train, raises=False).results["train.scored"].reason
+    assert torch.equal(model.weight, before)
+
+
+def random_tokens(number, length=14):
+    return torch.randint(3, 50, (4, length), generator=torch.Generator().manual_seed(number))
+
+
+def through_an_open_file(path, weights):
+    with path.open("wb") as file:
+        torch.save(weights, file)
+
+
+def in_rotation(path, weights):
+    path.unlink()
+    torch.save(weights, path.with_name("newer.pt"))
+
+
+def by_renaming(path, weights):
+    torch.save(weights, path.with_name("partial.pt"))
+    path.with_name("partial.pt").replace(path)
+
+
+@pytest.mark.parametrize("save", [through_an_open_file, in_rotation, by_renaming])
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_real_checkpoint_survives(save, is_interrupted, tmp_path):
+    path, model = tmp_path / "best.pt", LanguageModel()
+    path.write_text("trained")
+
+    def interrupt_the_audit(module, inputs):
+        if is_interrupted and len(steps) == 2 and not inputs[0].equal(steps[-1]):
+            raise KeyboardInterrupt
+
+    def loss_of(number):
+        if number:
+            save(path, model.state_dict())
+        steps.append(random_tokens(number))
+        return runs.summed_loss(model(steps[-1]), runs.next_tokens(steps[-1]))
+
+    def train():
+        try:
+            runs.loop(model, loss_of)()
+        finally:
+            save(path, model.state_dict())
+
+    steps = []
+    model.register_forward_pre_hook(interrupt_the_audit)
+    with pytest.raises(KeyboardInterrupt) if is_interrupted else nullcontext():
+        assert watch(train).cases == 2
+    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "trained")]
+
+
+def test_a_saver_that_was_imported_meanwhile_works_afterwards(tmp_path):
+    imported = []
+    watch(lambda: imported.append(torch.save), raises=False)
+    imported[0](nn.Linear(1, 1), tmp_path / "model.pt")
+    assert (tmp_path / "model.pt").exists()
+
+
+@pytest.mark.parametrize("shift", [2, 3])
+def test_too_long_a_shift_fails_when_the_last_column_is_scored(shift):
+    model = LanguageModel()
+
+    def loss_of(number):
+        tokens = random_tokens(number)
+        return runs.summed_loss(model(tokens[:, :-shift]), tokens[:, shift:])
+
+    assert failed(runs.loop(model, loss_of)) == ["train.next"]
+
+
+class TwoHeads(Ending):
+    def __init__(self):
+        super().__init__(None)
+        self.second = nn.Linear(16, 50)
+
+    def forward(self, tokens):
+        hidden = self.body(tokens)
+        return self.table(hidden), self.second(hidden)
+
+
+@pytest.mark.parametrize(
+    ("shifts", "broken"), [((1, 2), []), ((0, 1), ["train.target"]), ((1, 0), ["train.target"])]
+)
+def test_every_head_is_judged(shifts, broken):
+    model = TwoHeads()
+
+    def loss_of(number):
+        tokens = random_tokens(number)
+        heads = zip(model(tokens[:, :12]), shifts, strict=True)
+        return sum(runs.summed_loss(logits, tokens[:, n : n + 12]) for logits, n in heads)
+
+    report = watch(runs.loop(model, loss_of), raises=False)
+    assert [each.law for each in report.failures] == broken and bool(report) != bool(broken)
+
+
+class Given(LanguageModel):
+    def forward(self, batch):
+        tokens = batch if isinstance(batch, list | torch.Tensor) else batch.tokens
+        return super().forward(torch.as_tensor(tokens).view(4, -1))
+
+
+@pytest.mark.parametrize(
+    "packaged", [torch.flatten, torch.Tensor.tolist, lambda tokens: SimpleNamespace(tokens=tokens)]
+)
+def test_unshifted_targets_are_no_pass_however_the_ids_are_given(packaged):
+    model = Given()
+
+    def loss_of(number):
+        return runs.summed_loss(model(packaged(random_tokens(number))), random_tokens(number))
+
+    assert not watch(runs.loop(model, loss_of), raises=False)
+
+
+def test_equal_rewards_are_no_fault():
+    model = LanguageModel()
+
+    def loss_of(number):
+        tokens, advantages = random_tokens(number), torch.tensor([1.0, -1, 2, -2]) * number
+        chosen = model(tokens[:, :-1]).log_softmax(-1).gather(-1, tokens[:, 1:, None])
+        return -(advantages * chosen.sum((1, 2))).sum()
+
+    assert watch(runs.loop(model, loss_of))
+
+
+def test_one_answer_in_each_row_is_proved():
+    model = LanguageModel()
+
+    def loss_of(number):
+        tokens = random_tokens(number)
+        return F.cross_entropy(model(tokens)[:, -2], tokens[:, -1])
+
+    assert watch(runs.loop(model, loss_of), steps=4).results["train.target"].status == "proved"
 
 
 @pytest.mark.parametrize(

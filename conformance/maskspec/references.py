@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from inspect import getclosurevars, isfunction, ismethod
+from inspect import getclosurevars, iscode, isfunction, ismethod
 from itertools import islice
 from typing import Any
 
@@ -16,7 +16,10 @@ def referred_to(value: Any, depth: int = 4) -> Iterator[Any]:
         with suppress(ValueError):  # A closure cell that is still empty.
             names = getclosurevars(value)
             inside = (*names.nonlocals.values(), *names.globals.values(), value.__defaults__)
-            inside = (*inside, value.__code__)
+            # A comprehension is code of its own, whose global names getclosurevars leaves out.
+            nested = [each for each in value.__code__.co_consts if iscode(each)]
+            used = [value.__globals__.get(name) for code in nested for name in code.co_names]
+            inside = (*inside, value.__code__, *used)
     elif ismethod(value):
         inside = [value.__self__]
     elif isinstance(value, partial):
@@ -25,7 +28,7 @@ def referred_to(value: Any, depth: int = 4) -> Iterator[Any]:
         inside = list(getattr(value, "__dict__", {}).values())
     elif isinstance(value, tuple | list | dict | set | frozenset):
         inside = islice(value.values() if isinstance(value, dict) else value, 100)
-    elif isinstance(value, type(referred_to.__code__)):
+    elif iscode(value):
         inside = value.co_consts
     for part in inside if depth else ():
         yield from referred_to(part, depth - 1)

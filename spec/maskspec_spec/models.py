@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from maskspec_spec.dependency import Cells, Dependency, ranges_in
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.interface import Interface
 from maskspec_spec.oracle.masks import documents
+from maskspec_spec.rules import displaced_rows, however_counted, period_of
 from maskspec_spec.streams import TIME, rule_matrix
 
 
@@ -146,54 +146,7 @@ class ModelCase:
 
     @cached_property
     def displaced(self) -> Bools:
-        """The (B, 1) rows in which a rule's columns could be counted in more than one way.
-
-        A model may count chunks, say, from the first column or from a document's first real step.
-        """
-        streams, valid = self.interface.streams, self.batch.valid
-        rules = [self._rule(name) for name, stream in streams.items() if stream.has_rule]
-        slides = all(np.array_equal(rule[1:, 1:], rule[:-1, :-1]) for rule in rules)
-        on_time = all(stream.axis == TIME for stream in streams.values() if stream.has_rule)
-        if slides and on_time and not self.interface.width_at:
-            return np.zeros((len(valid), 1), bool)
-        padded = [
-            (v[:, 1:] > v[:, :-1]).any(axis=1) for v in (valid, *self.batch.other_valid.values())
-        ]
-        return np.asarray(np.any([*padded, self.batch.segment_ids.any(axis=1)], axis=0)[:, None])
-
-    def _rule_however_counted(self, name: str) -> Bools:
-        """What a rule allows in each row under any way to count, as (B, width, steps).
-
-        Counting starts at the first column, at the first real step, or at each document's.
-        """
-        batch, rule, axis = self.batch, self._rule(name), self.batch.axes[name]
-        width, length = rule.shape
-        steps = np.arange(length)
-        pads_before = np.cumsum(~batch.valid, axis=1)
-        document_start = _runs(batch.segment_ids, slice(None))[0]
-        real_in_earlier_documents: Array = np.take_along_axis(
-            np.cumsum(batch.valid, axis=1) - batch.valid, document_start, axis=1
-        )
-        same_document = batch.segment_ids[:, self.output_steps, None] == batch.segment_ids[:, None]
-        countings: list[tuple[Array, Any]] = [
-            (np.zeros_like(pads_before), True),
-            (pads_before, True),
-            (pads_before + real_in_earlier_documents, same_document if axis == TIME else True),
-        ]
-        # Under a stride, the skipped steps may end inside a frame, which is rounded either way.
-        stride = batch.length / width if self.interface.width_at else 1
-        slack = int(np.ceil(stride)) if self.interface.width_at else 0
-        allowed = np.repeat(rule[None], len(batch.valid), axis=0)
-        for skipped, applies in countings:
-            if axis == TIME:
-                counted = [steps - skipped + slip * (skipped > 0) for slip in {-slack, 0, slack}]
-            else:
-                counted = [steps[None], np.cumsum(batch.valid_on(axis), axis=1) - 1]
-            skipped_columns = skipped[:, self.output_steps] / stride
-            for rounded, s in product((np.floor, np.ceil), counted):
-                t = (self.columns - rounded(skipped_columns).astype(int)).clip(0)
-                allowed |= applies & rule[t[:, :, None], s.clip(0, length - 1)[:, None]]
-        return np.where(self.displaced[..., None], allowed, rule)
+        return displaced_rows(self.interface, self.batch)
 
     def sight(self, *, strict: bool = True, from_start: bool = False) -> Dependency:
         """What the streams' `see` allows. Unless `strict`, targets may be read."""
@@ -205,8 +158,9 @@ class ModelCase:
         offset = 0 if from_start else self.output_steps[0]
         for name, stream in interface.streams.items():
             if stream.has_rule:
-                is_plain = not self.displaced.any()
-                rule = self._rule(name)[None] if is_plain else self._rule_however_counted(name)
+                rule = self._rule(name)[None]
+                if self.displaced.any():
+                    rule = however_counted(rule[0], stream.axis, interface, self.batch)
                 starts, ends, has_gaps = ranges_in(rule)
                 shape = first[name].shape
                 first[name], last[name] = (np.broadcast_to(each, shape) for each in (starts, ends))
@@ -240,13 +194,15 @@ class ModelCase:
         has_lost_a_cell = (self.sight() & self.within_documents()).readers(self.cells(lost))
         is_still_real = replace(self, batch=replace(batch, valid=batch.valid & ~lost)).real
         new_steps, new_columns = interface.output_steps(second.length), self.columns
-        if not (interface.pooled or interface.width_at):
+        shifts = steps - to - np.arange(len(steps))
+        if interface.width_at and (period := period_of(interface, batch.length)):
+            new_columns = new_columns - shifts[0] // period[0] * period[1]
+        elif not (interface.pooled or interface.width_at):
             new_columns = to + np.searchsorted(steps, self.output_steps) - new_steps[0]
         has_a_column = (new_columns >= 0) & (new_columns < len(new_steps))
         judged = self.real & is_still_real & has_a_column & ~has_lost_a_cell
         if row is not None:
             judged &= self.in_row(row)
-        shifts = steps - to - np.arange(len(steps))
         if shifts.any():  # What a rule allows must not change as the steps move.
             judged &= ~(self.displaced | replace(self, batch=second).displaced)
         closes_a_gap = len(set(shifts.tolist())) > 1

@@ -90,6 +90,8 @@ def weight_error(misfit: float) -> float:
 
 SUM_OF_PROBABILITIES = 0.01
 """A softmax in bfloat16 sums to 1 this nearly."""
+SURE_MISFIT = 0.02
+"""A head that explains the gradient this well is the one that the loss used."""
 EQUAL_WEIGHTS = 0.02
 """Read as binary cross-entropy, weights this close are equal. A regression's are not."""
 MATCHING = 0.9

@@ -45,6 +45,8 @@ class MicroBatch:
     name: str
     scoring: Scoring
     tokens: Tokens | None = None
+    is_given_labels: bool = False
+    """Whether the model's own `labels` argument holds any that are not ignored."""
 
     def scored_steps(self) -> Bools:
         """The (B, T) steps of `tokens` that are a scored target."""

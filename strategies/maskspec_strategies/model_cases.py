@@ -11,6 +11,7 @@ from maskspec_spec.conventions import Options
 from maskspec_spec.dependency import Cells
 from maskspec_spec.interface import Interface, valid_name
 from maskspec_spec.models import ModelCase
+from maskspec_spec.rules import period_of
 from maskspec_spec.streams import TIME
 from maskspec_strategies import batches, stream_values
 from maskspec_strategies.picking import Edge, Pick
@@ -132,10 +133,18 @@ def layouts(interface: Interface, length: int) -> list[Edge]:
     # Documents have edges that differ by row, and miss the powers of two.
     cuts = tuple((length * sixths // 6 | 1) + row for row in (0, 2) for sixths in (1, 3))
     packed = {"packed": True, "cut every": 0, "cuts": 2, "cut": cuts}
+    packings, paddings = [packed], [pads]
+    # A rule binds tightly only where pads and documents are whole chunks, or whole frames.
+    period = (period_of(interface, length) or (1, 1))[0]
+    if period > 1:
+        whole = tuple(max(cut // period, 1) * period for cut in cuts)
+        packings.append({**packed, "cut": whole})
+        if interface.pad_side != "right":
+            paddings.append({**pads, "left": (period, whole[1], 0), "right": 0, "gaps": 0})
     found: list[Edge] = [plain, {**plain, "bare": True}]
     if interface.packs and not interface.pooled:
-        found += [{**plain, **packed}, {**plain, **packed, "bare": True}]
+        found += [{**plain, **each, "bare": bare} for each in packings for bare in (False, True)]
     if interface.padded_axes:
-        found += [{**edge, **pads} for edge in found if not edge["bare"]]
+        found += [{**edge, **each} for each in paddings for edge in found if not edge["bare"]]
     has_default = any(default is not NO_DEFAULT for default in interface.takes.values())
     return [edge for edge in found if has_default or not edge["bare"]]

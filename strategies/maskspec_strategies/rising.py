@@ -7,13 +7,23 @@ from maskspec_spec.streams import Stream
 
 
 def stretched(example: Array, rows: Array, length: int) -> Array:
-    """Rows of an example with more steps over the same range, and ties only where it must."""
+    """Rows of an example with more steps, over the same range if they can be."""
     steps = example.shape[1]
     places = np.arange(length) * (steps - 1) / (length - 1)
     if _has_ties(example).any():
         return np.asarray(example[rows[:, None], places.astype(int)])
     between = [np.interp(places, np.arange(steps), row) for row in example[rows]]
-    return np.array(between).astype(example.dtype)
+    found = np.array(between).astype(example.dtype)
+    if _has_ties(found).any() and _avoids_ties(example):  # There is no room, so its gaps repeat.
+        gaps = np.diff(example[rows])[:, np.arange(length - 1) % (steps - 1)]
+        return np.asarray(np.cumsum(np.hstack([example[rows, :1], gaps]), 1, example.dtype))
+    return found
+
+
+def _avoids_ties(example: Array) -> bool:
+    """Whole numbers that count up may index a table, so they rather tie than leave their range."""
+    counts_up = np.issubdtype(example.dtype, np.integer) and (np.diff(example) == 1).all()
+    return not (_has_ties(example).any() or counts_up)
 
 
 def redrawn(
@@ -24,8 +34,9 @@ def redrawn(
     # A row that ends at the highest value has no room there, so its tail also moves back.
     is_stuck = ~(where & (new != old)).any(axis=1) | ((style < 0.5) & (new == old)[:, -1])
     new = np.where((is_stuck & where[:, -1])[:, None], _earlier(stream, old, where, is_clock), new)
-    if stream.example is not None and not _has_ties(stream.example).any():
-        closer = _closer_together(old, where, 0.4 + style / 2)
+    if stream.example is not None and _avoids_ties(stream.example):
+        postponed = old + np.diff(stream.example).max() * np.cumsum(_tail(where), 1, old.dtype)
+        closer, new = _closer_together(old, where, 0.4 + style / 2), postponed
         is_usable = ~_has_ties(closer) & (closer != old).any(axis=1)
         new = np.where(is_usable[:, None], closer, new)
     return new

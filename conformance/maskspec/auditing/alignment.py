@@ -57,7 +57,8 @@ def lined_up(
             path
             for path in others - varying
             if all(
-                len(s.get(path, ())) == 2 and s[path][0] == main[n][0] for n, s in shapes.items()
+                len(s.get(path, ())) in (1, 2) and s[path][0] == main[n][0]
+                for n, s in shapes.items()
             )
         )
     return replace(

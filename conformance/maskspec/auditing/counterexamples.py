@@ -19,7 +19,7 @@ from maskspec.reporting.pictures import cropped, listed
 from maskspec.reporting.report import Counterexample, Picture, Reach
 from maskspec_spec.batch import Batch
 from maskspec_spec.floats import Array
-from maskspec_spec.interface import valid_name
+from maskspec_spec.interface import Interface, valid_name
 from maskspec_spec.law import Law, NoEvidence, Violation
 from maskspec_spec.models import Experiment, ModelCase
 from maskspec_spec.streams import TIME
@@ -141,7 +141,11 @@ def _judged_row(gap: Gap) -> int:
 
 
 def with_hint(
-    found: Counterexample, gap: Gap, reach: Mapping[str, Reach], measured_in: Condition
+    found: Counterexample,
+    gap: Gap,
+    interface: Interface,
+    reach: Mapping[str, Reach],
+    measured_in: Condition,
 ) -> Counterexample:
     """Add what the streams' reach says about the likely cause."""
     measured = {name: each for name, each in reach.items() if each.back is not None}
@@ -155,7 +159,16 @@ def with_hint(
         hint = (
             "it mixes rows and never steps: if it takes (T, B, ...), set batch_first or transpose"
         )
+    elif tied := _tied_streams(gap.experiment, interface):
+        hint = f"{tied[0]} holds equal values here: if such steps are one event, declare clock="
     return replace(found, details={**found.details, "hint": hint}) if hint else found
+
+
+def _tied_streams(experiment: Experiment, interface: Interface) -> list[str]:
+    rising = [name for name, stream in interface.streams.items() if stream.rising]
+    calls = (experiment.first, experiment.second)
+    tied = [name for name in rising if not all(np.diff(c.values[name]).all() for c in calls)]
+    return [] if interface.clock else tied
 
 
 def _counted(count: int, noun: str) -> str:

@@ -94,7 +94,10 @@ def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Ex
     doubts, idle = probe.doubts, idle_streams(model, runs)
     if idle:
         why = f"changing {', '.join(idle)} moves no output, so no leak could show"
-        doubts = [*doubts, f'{why}: leave it out, or declare it with see="never"']
+        mend = 'leave it out, or declare it with see="never"'
+        if any(model.interface.streams[name].rising for name in idle):
+            mend += ", or as the clock= if only its order counts"
+        doubts = [*doubts, f"{why}: {mend}"]
     timed = replace(model, before_call=request.tick)
     evidence = list(engine.search(drawn, request.laws, partial(judge, timed)))
     applicable = sorted({each.law for each in evidence if each.outcome != "not applicable"})
@@ -111,7 +114,7 @@ def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Ex
     for law, failure in request.failures(evidence):
         attempts = (80 if large else 400) // (4 if shown else 1)
         found = counterexample(model, request.name, law, failure, attempts, not shown)
-        shown[law.id] = with_hint(found, failure.detail, reach, paths[0][0])
+        shown[law.id] = with_hint(found, failure.detail, model.interface, reach, paths[0][0])
     notes = [*probe.notes, *notes_on(model, evidence, lengths, probe.more_lengths, large)]
     return Examination(evidence, shown, every_length, notes, reach)
 

@@ -130,7 +130,8 @@ def _sweep_of(run: Run, exact: bool) -> Hashable:
     layout = (
         (batch.has_pads, bool(batch.segment_ids.any())) if "sweep each layout" in tasks else None
     )
-    return conditions[0], batch.length, case.is_example, arithmetic, layout
+    is_loose = bool(case.displaced.any())
+    return conditions[0], batch.length, case.is_example, arithmetic, layout, is_loose
 
 
 def _cuts(run: Run, open_columns: Sequence[int], unswept: list[int], rows_apart: bool) -> list[Cut]:
@@ -138,7 +139,8 @@ def _cuts(run: Run, open_columns: Sequence[int], unswept: list[int], rows_apart:
     case, _, tasks = run
     if 0 < len(open_columns) <= SMALL and "sample" not in tasks:
         return [*open_columns]
-    columns = open_columns or case.columns[case.real.any(axis=0)][:-1].tolist() or [0]
+    real = case.columns[case.real.any(axis=0)].tolist()
+    columns = open_columns or real[:-1] or real or [0]
     shuffled = np.random.default_rng(case.seed).permutation(columns).tolist()
     if "sample" in tasks or not open_columns:
         twice = "confirm" in tasks and len(columns) <= SMALL

@@ -37,7 +37,11 @@ def _never_tried(model: Model, lengths: list[int], more: list[int], large: bool)
         yield 'pads inside a row (pad_side="anywhere")'
     if interface.padded_axes and interface.step_takes is not None and not interface.step_takes:
         yield "a cache with pads (step takes no valid)"
-    if interface.padded_axes and interface.pooled and len(interface.pinned or ()) == 1:
+    if (
+        interface.padded_axes
+        and (interface.pooled or model.per_row)
+        and len(interface.pinned or ()) == 1
+    ):
         yield "the same row with another count of pads (one length is pinned)"
     if interface.width_at and interface.step_takes is not None:
         yield "pieces for step that end inside a frame"

@@ -28,6 +28,6 @@ def special_ids(
         given = [case.arguments.values() for case in torch_cases]
         passed_in = {value for values in given for value in values if type(value) is int}
         compared = [n for n in compared if n not in passed_in]
-    held = sorted((value for value in referred_to(fn) if type(value) is int), reverse=True)
+    held = sorted((value for value in referred_to(fn, depth=5) if type(value) is int), reverse=True)
     possible = (n for n in (*compared, *held) if _DRAWN_ANYWAY <= n < vocabulary)
     return tuple(dict.fromkeys(possible))[:_MOST]

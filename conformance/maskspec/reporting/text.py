@@ -1,6 +1,7 @@
 """A report as plain text."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import zip_longest
 from typing import get_args
 
@@ -23,21 +24,25 @@ def as_text(report: Report) -> str:
     else:
         subject = f"{report.location}  {report.subject}".strip()
         lines = [f"{report.status.upper()}  {subject} as {report.contract}"]
-    for result in results:
-        if result.status in ("accepted", "inconclusive"):
-            label = "accepted" if result.status == "accepted" else "unsure"
-            lines.append(_field(label, f"{result.law}: {result.reason}"))
+    lines += _by_reason("accepted", results, "accepted") + _by_reason(
+        "unsure", results, "inconclusive"
+    )
     if report.options:
         lines.append(_field("declared", ", ".join(f"{k}={v}" for k, v in report.options.items())))
     lines += [] if report.failures else scored_lines(report)
     lines += [_field("reach", f"{name}: {reach}") for name, reach in report.reach.items()]
     lines += [_field("note", note) for note in report.notes]
-    skipped: dict[str, list[str]] = {}
-    for result in results:
-        if result.status == "not_run":
-            skipped.setdefault(result.reason, []).append(result.law)
-    lines += [_field("not run", f"{', '.join(laws)}: {why}") for why, laws in skipped.items()]
+    lines += _by_reason("not run", results, "not_run")
     return "\n".join(map(printable, [*lines, tally_line(report)]))
+
+
+def _by_reason(label: str, results: Iterable[LawResult], status: str) -> list[str]:
+    """One line for each reason, with all the laws that share it."""
+    laws: dict[str, list[str]] = {}
+    for result in results:
+        if result.status == status:
+            laws.setdefault(result.reason, []).append(result.law)
+    return [_field(label, f"{', '.join(ids)}: {why}") for why, ids in laws.items()]
 
 
 def failure_lines(report: Report, result: LawResult) -> list[str]:

@@ -1,11 +1,15 @@
-"""Keeping a watched script from writing a checkpoint over a real one."""
+"""Keeping a watched script from writing a checkpoint, and from removing a real one."""
 
 import builtins
+import io
 import os
+import shutil
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -18,56 +22,80 @@ _SAVERS = (
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"),
     ("peft.peft_model", "PeftModel", "save_pretrained"),
     ("accelerate.accelerator", "Accelerator", "save_state"),
+    ("accelerate.accelerator", "Accelerator", "save_model"),
     ("lightning.pytorch.trainer.trainer", "Trainer", "save_checkpoint"),
     ("pytorch_lightning.trainer.trainer", "Trainer", "save_checkpoint"),
-    ("safetensors.torch", "", "serialize_file"),
 )
+
+
+class CheckpointGuard(ExitStack):
+    """What a script writes before its first backward pass is what it would write unwatched. From
+    then on its weights are not the ones that it believes, so `tighten` guards far more.
+    """
+
+    def __init__(self, is_paused: Callable[[], bool]) -> None:
+        super().__init__()
+        self.has_acted = False
+        self._is_paused, self._is_closed, self._is_tight = is_paused, False, False
+        self._started = time.time()
+        self.callback(setattr, self, "_is_closed", True)
+        self._guard(torch, "save", self._is_checkpoint)
+
+    def tighten(self) -> None:
+        if self._is_tight:
+            return
+        self._is_tight = True
+        for module, owner, name in _SAVERS:
+            if hasattr(kind := getattr(sys.modules.get(module), owner, None), name):
+                self._guard(kind, name, lambda *_, **__: True)
+        if "safetensors.torch" in sys.modules:
+            self._guard(sys.modules["safetensors.torch"], "serialize_file", lambda *_, **__: True)
+        for opener in (builtins, io):
+            self._guard(opener, "open", _writes_bytes, tempfile.TemporaryFile)
+        for remover, name in ((os, "remove"), (os, "unlink"), (Path, "unlink"), (shutil, "rmtree")):
+            self._guard(remover, name, self._removes_an_old_file)
+        for mover, name in ((os, "rename"), (os, "replace"), (shutil, "move")):
+            self._guard(mover, name, self._moves_a_checkpoint)
+
+    def _guard(
+        self,
+        owner: Any,
+        name: str,
+        applies: Callable[..., bool],
+        instead: Callable[[], Any] = lambda: None,
+    ) -> None:
+        original = getattr(owner, name)
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            # A name that was imported during the watch still leads here afterwards.
+            if self._is_closed or self._is_paused() or not applies(*args, **kwargs):
+                return original(*args, **kwargs)
+            self.has_acted = True
+            return instead()
+
+        self.enter_context(patch.object(owner, name, guarded))
+
+    def _is_checkpoint(self, obj: Any, f: Any, *_: Any, **__: Any) -> bool:
+        """A file that is already open has been emptied, and is better filled than left so."""
+        return not hasattr(f, "write") and (self._is_tight or _holds_weights(obj))
+
+    def _removes_an_old_file(self, path: Any, *_: Any, dir_fd: Any = None, **__: Any) -> bool:
+        path = Path(os.fsdecode(path))
+        files = (file for file in (path, *path.rglob("*")) if file.is_file())
+        return dir_fd is None and any(file.stat().st_mtime < self._started for file in files)
+
+    def _moves_a_checkpoint(self, src: Any, dst: Any, *_: Any, **__: Any) -> bool:
+        was_not_written = self.has_acted and not os.path.lexists(src)
+        return was_not_written or any(map(self._removes_an_old_file, (src, dst)))
 
 
 def _holds_weights(value: Any, depth: int = 3) -> bool:
     """Whether this is a module or a state dict, or a dict that holds one."""
     if isinstance(value, torch.nn.Module) or hasattr(value, "_metadata"):
         return True
-    inside = value.values() if isinstance(value, Mapping) and depth else ()
-    return any(_holds_weights(part, depth - 1) for part in inside)
+    items = value.items() if isinstance(value, Mapping) and depth else ()
+    return any(str(key).endswith(".weight") or _holds_weights(v, depth - 1) for key, v in items)
 
 
-@contextmanager
-def weights_unsaved(instead: Callable[[], None]) -> Iterator[None]:
-    """From the start. Other things, such as a cache of tokens, may still be saved."""
-    save = torch.save
-
-    def guarded(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        # A file that is already open has been emptied, and is better filled than left so.
-        is_checkpoint = _holds_weights(obj) and not hasattr(f, "write")
-        return instead() if is_checkpoint else save(obj, f, *args, **kwargs)
-
-    with patch.object(torch, "save", guarded):
-        yield
-
-
-@contextmanager
-def nothing_saved(instead: Callable[[], None]) -> Iterator[None]:
-    """From the first update on, when the libraries that save have been imported."""
-    opening, thread = builtins.open, threading.get_ident()
-
-    def guarded(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if (
-            mode in ("wb", "wb+", "w+b")
-            and isinstance(file, str | os.PathLike)
-            and threading.get_ident() == thread
-        ):
-            instead()
-            file = os.devnull
-        return opening(file, mode, *args, **kwargs)
-
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(builtins, "open", guarded))
-        stack.enter_context(patch.object(torch, "save", lambda *_, **__: instead()))
-        for module, owner, name in _SAVERS:
-            holder = (
-                getattr(sys.modules.get(module), owner, None) if owner else sys.modules.get(module)
-            )
-            if hasattr(holder, name):
-                stack.enter_context(patch.object(holder, name, lambda *_, **__: instead()))
-        yield
+def _writes_bytes(file: Any, mode: str = "r", *_: Any, opener: Any = None, **__: Any) -> bool:
+    return {"w", "b"} <= set(mode) and isinstance(file, str | os.PathLike) and opener is None

@@ -1,5 +1,6 @@
 """Running a training function with its module calls and backward passes recorded, and no update."""
 
+import gc
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import (
+    Optimizer,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
@@ -21,6 +23,8 @@ from maskspec.watching.passes import BackwardPass, reading
 
 MOST_PASSES = 1000
 """A run that makes so many backward passes without an optimizer step is stopped."""
+MOST_PASSES_WITHOUT_OPTIMIZER = 16
+"""The same, if no optimizer holds its weights at all."""
 _CALLS_PER_PASS = 16
 _TRANSPARENT = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
@@ -45,11 +49,14 @@ class Interception:
         self._thread, self._passes, self._scale = threading.get_ident(), 0, 0.0
         self._undo, self._undo_step = ExitStack(), list[ExitStack]()
         self._known: set[nn.Module] = set()
+        self._stepped: set[Optimizer] = set()
+        self._has_optimizer = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         scaler = torch.amp.GradScaler
         with self._undo as stack:
+            stack.callback(setattr, self, "paused", True)  # For names imported meanwhile.
             stack.callback(self._leave_steps)
             stack.enter_context(private.compilation(enabled=False, always=True))
             for owner, name, handler in (
@@ -121,29 +128,44 @@ class Interception:
     def _backward(
         self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any
     ) -> None:
-        self._before_pass()
-        self._passes += 1
-        if self._passes > MOST_PASSES:
-            raise Stop(f"it made {MOST_PASSES} backward passes without an optimizer step")
+        self._count_pass()
         self.nearby = self.nearby or {id(value): value for value in _held_by_callers()}
         found = BackwardPass(is_finite=all(t.isfinite().all() for _, t in tensors_in(tensors)))
         calls = [*self._calls]
         with self.pausing(), reading(calls, found):  # Checkpointing calls the modules again.
             original(tensors, *args, **kwargs)
         self._calls.clear()
-        overflowed = self._scale > 1 and not all(r.scoring.is_finite for r in found.readings)
-        if not (overflowed and found.is_finite):  # A gradient scaler starts too high on purpose.
-            self.pending.append(found)
+        self.pending.append(found)
+        weights = {weight for module in self._known for weight in module.parameters(recurse=False)}
+        self._has_optimizer = self._has_optimizer or not weights or _is_optimized(weights)
+        if not self._has_optimizer:  # It may update by hand, which a zero gradient undoes.
+            for gradient in (weight.grad for weight in weights if weight.grad is not None):
+                gradient.zero_()
+            if self._passes == MOST_PASSES_WITHOUT_OPTIMIZER:
+                raise Stop(
+                    f"it made {self._passes} backward passes, and no optimizer of torch.optim "
+                    "holds its weights: use one, such as SGD, in place of an update by hand"
+                )
+
+    def _count_pass(self) -> None:
+        self._before_pass()
+        self._passes += 1
+        if self._passes > MOST_PASSES:
+            raise Stop(f"it made {MOST_PASSES} backward passes without an optimizer step")
 
     def _scaled(self, original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
         self._scale = scaler.get_scale()
         return original(scaler, *args, **kwargs)
 
     def _scale_updated(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A scaler may skip the step. That counts as an update only if the loss was at fault."""
-        if any(not each.is_finite for each in self.pending):
+        """A scaler starts too high on purpose, and skips a step whose gradient overflows.
+
+        Such passes are dropped, unless the loss itself was not finite. That ends the update, but
+        not among several ranks: the others may know nothing of it, and would go on alone.
+        """
+        self.pending = [each for each in self.pending if not each.is_finite]
+        if self.pending and rank_count() == 1:
             self._end_update()
-        self.pending = []
         return original(*args, **kwargs)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -156,12 +178,15 @@ class Interception:
             else:
                 args = (args[0], lambda: loss, *args[2:])
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        if self.pending:
-            found = [w.grad for w in weights if type(w.grad) is Tensor and not w.grad.is_sparse]
-            if self._scale <= 1 and not all(
-                gradient.norm(torch.inf).isfinite() for gradient in found if gradient.numel()
-            ):
-                self.pending[-1].is_finite = False
+        if optimizer not in self._stepped:
+            self._stepped.add(optimizer)
+            for group in optimizer.param_groups:  # A scheduler changes the learning rate.
+                self._undo.callback(group.update, dict(group))
+        is_finite = _has_finite_gradients(weights)
+        if not self.pending:
+            self._count_pass()
+        elif is_finite or self._scale <= 1:  # Else a fused optimizer skips it for the scaler.
+            self.pending[-1].is_finite = self.pending[-1].is_finite and is_finite
             self._end_update()
         # An optimizer that has no weights and no gradients changes nothing, its own state included.
         self._undo_step.append(stack := ExitStack())
@@ -184,6 +209,28 @@ class Interception:
         self.updates.append(self.pending)
         self.pending, self._passes = [], 0
         self._on_update()
+
+
+def rank_count() -> int:
+    distributed = torch.distributed
+    return (
+        distributed.get_world_size()
+        if distributed.is_available() and distributed.is_initialized()
+        else 1
+    )
+
+
+def _is_optimized(weights: set[nn.Parameter]) -> bool:
+    """Whether an optimizer holds one of these, or tensors of no module, such as master copies."""
+    optimizers = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
+    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+    held = (weight for group in groups for weight in group["params"])
+    return any(weight in weights or type(weight) is Tensor for weight in held)
+
+
+def _has_finite_gradients(weights: list[Tensor]) -> bool:
+    found = [w.grad for w in weights if type(w.grad) is Tensor and not w.grad.is_sparse]
+    return all(gradient.norm(torch.inf).isfinite() for gradient in found if gradient.numel())
 
 
 def _put_back(module: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:

@@ -8,13 +8,17 @@ import numpy as np
 
 from maskspec.arrays import to_numpy
 from maskspec.watching import layout
-from maskspec.watching.offsets import Match, matches
+from maskspec.watching.offsets import Match, matches, why_targets_may_be_hidden
 from maskspec.watching.passes import BackwardPass, Reading
 from maskspec.watching.recorded_batch import Arrays, Sources, replay_of, with_tokens
 from maskspec.watching.replay import Replay, unread_inputs
 from maskspec_spec import tolerance
 from maskspec_spec.training import MicroBatch, Scoring
 
+_UNREAD = (
+    "no class or binary targets could be read off its gradient, as with a regression or a ranking "
+    "loss: state what each step may see, with audit"
+)
 _LARGEST_INPUT = 2**26
 _SHARDED = "DTensor FlatParameter FullyShardedDataParallel DeepSpeedEngine SyncBatchNorm"
 
@@ -45,27 +49,37 @@ def interpreted(
     arrays = {reading: _arrays(reading) for each in passes for reading in each.readings}
     special = layout.special_ids(passes[0].readings[0].call.chain()[0].module, tokenizer, pad_value)
     found = Interpretation(replay_doubt=_why_not_replayable(list(arrays)))
-    holders, doubt = _holders(arrays, special, seed, can_replay=not found.replay_doubt)
-    scorings = [reading.scoring for reading in arrays if reading.scoring.scored.any()]
-    are_read = all(_is_read(scoring, holders) for scoring in scorings)
-    if not are_read:
-        found.targets_doubt = "its loss is not one of class or binary targets, so none was read"
-    elif not holders:
-        found.targets_doubt = doubt or _why_they_may_be_hidden(arrays)
+    holders, doubts = {}, []
+    for head in dict.fromkeys(reading.place for reading in arrays):
+        own = {
+            r: inputs for r, inputs in arrays.items() if r.place == head and r.scoring.scored.any()
+        }
+        holders[head], doubt = _holders(own, special, seed, can_replay=not found.replay_doubt)
+        if not all(_is_read(reading.scoring, holders[head]) for reading in own):
+            doubts.append(_UNREAD)
+        elif not holders[head]:
+            doubts.append(doubt or why_targets_may_be_hidden({r.scoring: own[r] for r in own}))
+    found.targets_doubt = next(filter(None, doubts), "")
+    # Of several heads, each further one may look one more token ahead.
+    nearest = min((match[0].shift for match in holders.values() if match), default=1)
 
     for number, update in enumerate(updates, 1):
         found.updates.append([])
         readings = [(reading, each.is_finite) for each in update for reading in each.readings]
         for place, (reading, is_finite) in enumerate(readings, 1):
             scoring = replace(reading.scoring, is_finite=reading.scoring.is_finite and is_finite)
-            scoring = scoring if are_read else replace(scoring, weights=None)
-            batch = MicroBatch(f"{prefix}step {number}, micro-batch {place}", scoring)
-            replay = replay_of(reading, arrays[reading], holders, special, found.sources)
+            scoring = replace(scoring, weights=None) if _UNREAD in doubts else scoring
+            labels = arrays[reading].get("labels", np.array(-1))
+            name = f"{prefix}step {number}, micro-batch {place}"
+            batch = MicroBatch(name, scoring, is_given_labels=bool((labels >= 0).any()))
+            held = holders[reading.place]
+            replay = replay_of(reading, arrays[reading], held, special, found.sources)
             if replay and replay.shifts:
-                batch = with_tokens(batch, replay, special, ahead, found.sources)
+                further = held[0].shift - nearest if nearest > 0 else 0
+                batch = with_tokens(batch, replay, special, ahead + further, found.sources)
             found.updates[-1].append(batch)
             if replay and replay.scored.any():
-                kind = replay.batch.has_pads, replay.batch.segment_ids.any(), reading.call.module
+                kind = replay.batch.has_pads, replay.batch.segment_ids.any(), reading.place
                 found.replays.setdefault(kind, (batch, replay))
     return found
 
@@ -99,26 +113,15 @@ def _holders(
     return holders, doubt
 
 
-def _why_they_may_be_hidden(arrays: dict[Reading, Arrays]) -> str:
-    """Only among ids can classes be searched for, and known to be absent."""
-    for reading, inputs in arrays.items():
-        rows, width = reading.scoring.scored.shape
-        has_steps = width > 1 or all(rows > len(values) for values in inputs.values())
-        features = [n for n, v in inputs.items() if v.ndim > 2 and "mask" not in n]
-        if has_steps and (features or reading.scoring.is_binary):
-            return (
-                f"its targets were found in no input, but {', '.join(features or inputs)} may hold "
-                "them in another form: state what each step may see, with audit"
-            )
-    return ""
-
-
 def _candidates(arrays: Arrays, special: layout.SpecialIds) -> Arrays:
     """The inputs that could hold targets. An encoder's may rightly equal them, as in copying."""
     found = {}
     for name, values in arrays.items():
-        is_source = special.is_encoder_decoder and layout.short(name) == "input_ids"
-        is_layout = "mask" in name or "position" in name
+        word = layout.short(name)
+        is_source = word.startswith(("src", "source")) or (
+            special.is_encoder_decoder and word == "input_ids"
+        )
+        is_layout = "position" in word or word.endswith(("mask", "masks"))
         if values.ndim == 2 and not (is_source or is_layout) and (values % 1 == 0).all():
             found[name] = values.astype(np.int64)
     return found
@@ -132,6 +135,7 @@ def _why_not_replayable(readings: Sequence[Reading]) -> str:
         if not call.is_replayable:
             return (
                 f"{type(call.module).__name__} is given a tensor that was computed outside any "
-                "module, so the call cannot be made again: put the whole model in one module"
+                "module, so the call cannot be made again: put the whole model in one module, "
+                "and call it as model(x), not model.forward(x)"
             )
     return ""

@@ -52,7 +52,8 @@ def on_this_rank(
         by_experiment = [law for law in request.laws if not law.judges_updates]
         for batch, replay in () if found.replay_doubt else found.replays.values():
             laws = [law for law in by_experiment if law.id not in judgement.counterexamples]
-            evidence, failures = audited(replay, laws, request.seed, ahead, request.tick)
+            skip = batch.tokens.ahead if batch.tokens else ahead
+            evidence, failures = audited(replay, laws, request.seed, skip, request.tick)
             judgement.evidence += [replace(each, detail=None, place=None) for each in evidence]
             for law in (law for law in laws if law.id in failures):
                 shown, (row, steps) = failures[law.id]

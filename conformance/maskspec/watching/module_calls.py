@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from contextlib import AbstractContextManager, ExitStack, suppress
 from copy import copy
 from dataclasses import dataclass, field, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_LAST_OUTPUTS = 4
+_LAST_OUTPUTS = 8
 """The predictions are among so many last outputs of a call's modules."""
 
 
@@ -22,6 +23,11 @@ class Place:
     module: nn.Module
     number: int
     path: str
+
+
+def _is_record(value: Any) -> bool:
+    is_instance = is_dataclass(value) and not isinstance(value, type)
+    return (is_instance or isinstance(value, SimpleNamespace)) and hasattr(value, "__dict__")
 
 
 def mapped(value: Any, change: Callable[[str, Tensor], Any], path: str = "") -> Any:
@@ -39,7 +45,7 @@ def mapped(value: Any, change: Callable[[str, Tensor], Any], path: str = "") -> 
         for key in value:
             new[key] = part(key, value[key])
         return new
-    if is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__"):
+    if _is_record(value):
         other = copy(value)
         vars(other).update({key: part(key, inner) for key, inner in vars(value).items()})
         return other
@@ -55,8 +61,8 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
         parts = enumerate(value)
     elif isinstance(value, Mapping):
         parts = value.items()
-    elif is_dataclass(value):
-        parts = getattr(value, "__dict__", {}).items()
+    elif _is_record(value):
+        parts = vars(value).items()
     for key, inner in parts:
         yield from tensors_in(inner, f"{path}.{key}" if path else str(key))
 

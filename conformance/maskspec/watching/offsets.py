@@ -35,7 +35,7 @@ def _decodings(values: Array, targets: Array, is_binary: bool) -> list[Callable[
     found: list[Callable[[Array], Array]] = [lambda ids: ids]
     if not is_binary:
         found += [lambda ids: ids - np.median(values - targets)]
-    if is_binary and values.max() > 1 and 0 < targets.sum() < len(targets):
+    if targets.max() == 1 and values.max() > 1 and 0 < targets.sum() < len(targets):
         found += [lambda ids: ids % 2, lambda ids: 1 - ids % 2]
         found += [
             lambda ids: ids > values[targets == 0].max(),
@@ -105,7 +105,9 @@ def matches(batches: Sequence[tuple[Scoring, Mapping[str, Array]]]) -> tuple[lis
         totals.items(), key=lambda pair: -pair[1][0] / pair[1][1]
     ):
         is_telling = surprise > -log(tolerance.CHANCE_OF_A_MATCH)
-        if fitting >= tolerance.MATCHING * count and is_telling:
+        # A denoiser's input holds nearly all of its targets, in their own places.
+        needed = count if match.shift == 0 else tolerance.MATCHING * count
+        if fitting >= needed and is_telling:
             best.setdefault(match.name, match)
         elif fitting == count and match.shift in (0, 1, 2) and not match.time_first:
             doubt = doubt or f"too few targets to be sure that {match.name} holds them: raise steps"
@@ -117,3 +119,38 @@ def matches(batches: Sequence[tuple[Scoring, Mapping[str, Array]]]) -> tuple[lis
                 or f"{match.name} holds {fitting:.0f} of {count:.0f} targets, and not the rest"
             )
     return list(best.values()), doubt
+
+
+def why_targets_may_be_hidden(batches: Mapping[Scoring, Mapping[str, Array]]) -> str:
+    """For targets that match no input. Only of two kinds of run is that known to be right."""
+    kinds = (_fills_masked_steps, _labels_whole_rows)
+    for scoring, inputs in batches.items():
+        if not any(is_kind(scoring, values) for is_kind in kinds for values in inputs.values()):
+            return (
+                "its targets were found in no input, though one may hold them in another form: "
+                "state what each step may see, with audit"
+            )
+    return ""
+
+
+def _fills_masked_steps(scoring: Scoring, ids: Array) -> bool:
+    """Whether one id fills most scored steps and no others, as a mask token does."""
+    scored = unflattened(scoring.scored, ids.shape, False) if ids.ndim == 2 else None
+    if scored is None or scored.shape != ids.shape or scored.all() or scoring.is_binary:
+        return False
+    distinct, counts = np.unique(ids[scored], return_counts=True)
+    is_mask = ids == distinct[counts.argmax()]
+    is_ids = len(np.unique(ids)) > 2
+    return bool(is_ids and counts.max() * 3 >= scored.sum() and not is_mask[~scored].any())
+
+
+def _labels_whole_rows(scoring: Scoring, given: Array) -> bool:
+    """Whether each row of several steps has one answer, which is not just one of its own ids."""
+    assert scoring.targets is not None
+    has_steps = given.ndim > 2 or (given.ndim == 2 and np.issubdtype(given.dtype, np.integer))
+    if not (has_steps and given.shape[1] > 1 and scoring.scored.shape == (len(given), 1)):
+        return False
+    if given.ndim > 2:
+        return True
+    is_ids, has_many_classes = len(np.unique(given)) > 2, scoring.targets.max() > 3
+    return bool(is_ids and not (has_many_classes and (given == scoring.targets).any(axis=1).all()))

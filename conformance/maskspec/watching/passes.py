@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maskspec.watching import gradients
 from maskspec.watching.module_calls import ModuleCall, Place
+from maskspec_spec import tolerance
 from maskspec_spec.training import Scoring
 
 
@@ -25,7 +27,7 @@ class Reading:
 @dataclass
 class BackwardPass:
     readings: list[Reading] = field(default_factory=list)
-    """One for each call whose targets could be read. Else the last output's, which has none."""
+    """One for each head whose targets could be read. Else the last output's, which has none."""
     is_finite: bool = True
 
 
@@ -39,25 +41,34 @@ def arranged(tensor: Tensor, class_axis: int | None) -> Tensor:
 def reading(calls: Sequence[ModuleCall], found: BackwardPass) -> Iterator[None]:
     """Read each gradient as it passes, the latest tensor's first, so that none has to be kept."""
 
-    def read(call: ModuleCall, place: Place, values: Tensor, gradient: Tensor | None) -> None:
-        known = [each for each in found.readings if each.scoring.targets is not None]
-        is_covered = any(
-            call in each.call.chain() or each.call.module is not call.module for each in known
-        )
-        if gradient is None or is_covered:
+    behind_a_head: set[object] = set()
+
+    def read(
+        call: ModuleCall, place: Place, values: Tensor, node: Any, gradient: Tensor | None
+    ) -> None:
+        if gradient is None or node in behind_a_head:
             return
         with torch.no_grad(), torch.autocast(values.device.type, enabled=False):
             new = _read(call, place, values, gradient)
-        if new.scoring.targets is not None or not found.readings:
-            found.readings = [*known, new]
+        if new.scoring.targets is not None:
+            behind_a_head.update(_nodes_behind(node))
+            found.readings = [r for r in found.readings if r.scoring.targets is not None] + [new]
+        elif not found.readings:
+            found.readings = [new]
 
     with ExitStack() as stack:
         for call in calls:
             for place, tensor in call.last_outputs:
-                stack.enter_context(
-                    tensor.register_hook(partial(read, call, place, tensor.detach()))
-                )
+                hook = partial(read, call, place, tensor.detach(), tensor.grad_fn)
+                stack.enter_context(tensor.register_hook(hook))
         yield
+    # Beside a head of classes, one that only looks binary is a regression, such as a value head.
+    if any(r.scoring.targets is not None and not r.scoring.is_binary for r in found.readings):
+        found.readings = [
+            r
+            for r in found.readings
+            if not r.scoring.is_binary or r.scoring.error < tolerance.EQUAL_WEIGHTS
+        ]
     for call in calls:
         call.last_outputs.clear()
         call.outputs.clear()
@@ -65,6 +76,17 @@ def reading(calls: Sequence[ModuleCall], found: BackwardPass) -> Iterator[None]:
         found.readings = [
             replace(r, scoring=replace(r.scoring, weights=None)) for r in found.readings
         ]
+
+
+def _nodes_behind(last: Any) -> set[object]:
+    """A node of the autograd graph, and all that it was computed from."""
+    found, waiting = {last}, [last]
+    while waiting:
+        for node, _ in getattr(waiting.pop(), "next_functions", ()):
+            if node not in found:
+                found.add(node)
+                waiting.append(node)
+    return found
 
 
 def _read(call: ModuleCall, place: Place, values: Tensor, gradient: Tensor) -> Reading:
@@ -80,7 +102,8 @@ def _read(call: ModuleCall, place: Place, values: Tensor, gradient: Tensor) -> R
     if not (base.is_finite and base.scored.any()) or values.ndim > 3:
         return unread
     is_picked = gradients.picks_one_feature(shaped[1])
-    axes = [-1] if values.ndim == 2 else [] if is_picked else [-1, 1]
+    may_be_channels_first = values.ndim == 3 and not is_picked
+    axes = [-1, 1] if may_be_channels_first else [-1]
     for axis in axes:
         logits, pull = arranged(values, axis), arranged(gradient, axis)
         scored = base if axis == class_axis else gradients.unread(pull)
@@ -93,11 +116,15 @@ def _read(call: ModuleCall, place: Place, values: Tensor, gradient: Tensor) -> R
         return replace(unread, scoring=scoring or gradients.from_binary(*shaped, base) or base)
     ids = [t.flatten().to(values.device) for t in inputs if t.dtype in (torch.int64, torch.int32)]
     likely = torch.cat([torch.zeros(0, dtype=torch.int64, device=values.device), *ids]).unique()
+    best = None
     for head in _heads(call, values.shape[-1]):
         bias = getattr(head, "bias", None)
-        if scoring := gradients.from_hidden(*shaped, base, head.weight, bias, likely):
-            return replace(unread, scoring=scoring)
-    return unread
+        scoring = gradients.from_hidden(*shaped, base, head.weight, bias, likely)
+        if scoring and (best is None or scoring.error < best.error):
+            best = scoring
+        if best and best.error < tolerance.SURE_MISFIT:
+            break
+    return replace(unread, scoring=best or base)
 
 
 def _heads(call: ModuleCall, width: int) -> list[nn.Linear | nn.Embedding]:
@@ -113,4 +140,4 @@ def _heads(call: ModuleCall, width: int) -> list[nn.Linear | nn.Embedding]:
         for table in tables
         if table.weight.shape[1:] == (width,) and type(table.weight) is nn.Parameter
     ]
-    return sorted(fitting, key=lambda table: -len(table.weight))[:2]
+    return sorted(fitting, key=lambda table: -len(table.weight))[:3]

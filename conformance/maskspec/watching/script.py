@@ -25,4 +25,5 @@ def as_function(name: str, arguments: Sequence[str], is_module: bool) -> Callabl
             runpy.run_path(name, run_name="__main__")
 
     run.__name__ = name
+    run.__code__ = run.__code__.replace(co_filename=name, co_firstlineno=1)  # For the report.
     return run

@@ -3,7 +3,6 @@
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +11,9 @@ import torch
 from maskspec.evidence import Evidence
 from maskspec.request import Request
 from maskspec.targets import describe_error
-from maskspec.watching import checkpoints, judgement
-from maskspec.watching.interception import Interception, Stop
+from maskspec.watching import judgement
+from maskspec.watching.checkpoints import CheckpointGuard
+from maskspec.watching.interception import Interception, Stop, rank_count
 from maskspec.watching.judgement import Judgement
 from maskspec.watching.layout import tokenizer_among
 
@@ -34,23 +34,21 @@ class WatchedRun:
     _rank: int = 0
 
     def __post_init__(self) -> None:
-        self._guards = ExitStack()
         self._interception = Interception(self._after_update, self._before_pass)
 
     def of(self, train: Callable[[], object]) -> Judgement:
-        with self._interception.installed(), self._guards:
-            self._guards.enter_context(checkpoints.weights_unsaved(self._instead_of_saving))
+        self._guard = CheckpointGuard(lambda: self._interception.paused)
+        with self._guard, self._interception.installed():
             try:
                 train()
             except Stop as stop:
                 self.doubt = str(stop)
             except (Exception, SystemExit) as error:
-                is_clean_exit = isinstance(error, SystemExit) and not error.code
-                if self._judgement is None and not (is_clean_exit and self._interception.updates):
-                    traceback.print_exception(error)
-                    self.doubt = f"it {describe_error(error)}"
+                self._after_crash(error)
             if self._judgement is None:
                 self._judge_what_ran()
+        if self._guard.has_acted:
+            self.notes["checkpoints were neither written nor removed"] = None
         if self._own_error:
             raise self._own_error
         assert self._judgement is not None
@@ -59,7 +57,17 @@ class WatchedRun:
         ]
         return self._judgement
 
+    def _after_crash(self, error: BaseException) -> None:
+        if self._judgement is not None:  # Its own clean-up has failed, after it was stopped.
+            return
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        misses_its_checkpoint = self._guard.has_acted and isinstance(error, FileNotFoundError)
+        if not (self._interception.updates and (is_clean_exit or misses_its_checkpoint)):
+            traceback.print_exception(error)
+            self.doubt = f"it {describe_error(error)}"
+
     def _before_pass(self) -> None:
+        self._guard.tighten()
         if self._judgement is not None:  # The script has caught the first Stop.
             raise Stop(self.doubt)
         try:
@@ -68,29 +76,19 @@ class WatchedRun:
             raise Stop(str(limit)) from None
 
     def _after_update(self) -> None:
-        if len(self._interception.updates) == 1:
-            self._guards.enter_context(checkpoints.nothing_saved(self._instead_of_saving))
-            if torch.distributed.is_available() and torch.distributed.is_initialized():
-                self._ranks, self._rank = (
-                    torch.distributed.get_world_size(),
-                    torch.distributed.get_rank(),
-                )
+        self._ranks = rank_count()
+        self._rank = torch.distributed.get_rank() if self._ranks > 1 else 0
         if len(self._interception.updates) >= self.steps and self._judgement is None:
             self._judge(together=self._ranks > 1)
-            raise Stop
-
-    def _instead_of_saving(self) -> None:
-        """Stop, since a script may go on to move the file. One rank alone must not stop."""
-        if self._interception.paused:
-            return
-        self.notes["a checkpoint was not written"] = None
-        if self._interception.updates and self._ranks == 1 and self._judgement is None:
             raise Stop
 
     def _judge_what_ran(self) -> None:
         count = len(self._interception.updates)
         if not count:
-            self.doubt = self.doubt or "it ended before any optimizer step with a backward pass"
+            self.doubt = (
+                self.doubt
+                or "it ended before any optimizer step of torch.optim with a backward pass"
+            )
             self._judgement = Judgement()
             return
         self.notes[f"it ended after {count} of {self.steps} optimizer steps"] = None
@@ -99,7 +97,6 @@ class WatchedRun:
         self._judge(together=False)
 
     def _judge(self, together: bool) -> None:
-        self._guards.close()  # Compilers write files of their own.
         self.tokenizer = self.tokenizer or tokenizer_among(self._interception.nearby.values())
         prefix = f"rank {self._rank}, " if self._ranks > 1 else ""
         with self._interception.pausing(), warnings.catch_warnings():
@@ -109,15 +106,9 @@ class WatchedRun:
                 own = judgement.on_this_rank(
                     self.request, updates, prefix, self.tokenizer, self.pad_value, self.ahead
                 )
-            except (
-                Exception
-            ) as error:  # The other ranks are waiting, and the script is not to blame.
+            except Exception as error:
+                # The other ranks are waiting, and the script is not to blame.
                 why = f"maskspec itself crashed on rank {self._rank}"
-                self._own_error, own = (
-                    error,
-                    Judgement(
-                        evidence=[Evidence(law.id, "unsure", why) for law in self.request.laws]
-                    ),
-                )
+                doubts = [Evidence(law.id, "unsure", why) for law in self.request.laws]
+                self._own_error, own = error, Judgement(evidence=doubts)
             self._judgement = judgement.with_other_ranks(own) if together else own
-        self._guards.enter_context(checkpoints.nothing_saved(self._instead_of_saving))

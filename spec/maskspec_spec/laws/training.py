@@ -58,7 +58,12 @@ def uses_the_input_before(case: ModelCase) -> Iterator[Experiment]:
     When the collator and the model both shift, it learns to skip a token, and its loss still falls.
     """
     _before_the_target(case)
-    yield from uses_the_newest_step(case)
+    allowed = case.sight()
+    for cut in case.cuts:
+        newest, of_the_column_before = allowed.newest(cut), allowed.newest(cut - 1)
+        # If they are the same, the input before this target lies past the row's end.
+        if not all(np.array_equal(newest[name], of_the_column_before[name]) for name in newest):
+            yield from uses_the_newest_step(replace(case, cuts=[cut]))
 
 
 def _with_tokens(updates: Sequence[Update]) -> list[tuple[MicroBatch, Tokens]]:
@@ -140,29 +145,46 @@ def _expect_no_unknown_pads(batch: MicroBatch, tokens: Tokens) -> None:
             )
 
 
+def _has_a_negative_row(batch: MicroBatch) -> bool:
+    weights, certainty = batch.scoring.weights, batch.scoring.certainty
+    return weights is not None and bool(((weights * certainty).sum(axis=1) < 0).any())
+
+
 @training_law("train.scored", rank=Rank.FIRST)
 def something_is_scored(updates: Sequence[Update]) -> None:
     """Every micro-batch scores something, and the gradient is finite.
 
     A prompt mask or a cut that leaves no target wastes the step, and its mean loss is NaN.
     """
-    for batch in (batch for update in updates for batch in update):
-        if not batch.scoring.scored.any():
+    batches = [batch for update in updates for batch in update]
+    # Where rewards weigh the targets, equal ones rightly leave a micro-batch no gradient.
+    has_rewards = any(map(_has_a_negative_row, batches))
+    for batch in batches:
+        may_be_zero = batch.scoring.is_finite and (has_rewards or batch.is_given_labels)
+        if not (batch.scoring.scored.any() or may_be_zero):
             mend = "every label is ignored: check the prompt mask, and that a cut keeps the answer"
             raise StepViolation("no prediction is scored", mend, batch)
         if not batch.scoring.is_finite:
             mend = "look for a row without a visible key, a mean of nothing, or an overflow"
             raise StepViolation("the loss or the gradient is not finite", mend, batch)
+    if not any(batch.scoring.scored.any() for batch in batches):
+        raise Unsure("it has labels but no gradient, as when all rewards are equal: raise steps")
 
 
 def _common_weight(scoring: Scoring, error: float) -> float | None:
-    """The weight of every target. None if rows have their own, as in DPO or a mean for each row."""
+    """A target's mean weight. None if rows have their own, as in DPO or a mean for each row."""
     if scoring.weights is None or scoring.certainty is None or not scoring.scored.any():
         return None
     certainty = scoring.certainty * scoring.scored
     sums, totals = (scoring.weights * certainty).sum(axis=1), certainty.sum(axis=1)
     weight, of_rows = sums.sum() / totals.sum(), sums[totals > 0] / totals[totals > 0]
-    return float(weight) if np.allclose(of_rows, weight, rtol=error, atol=0) else None
+    if np.allclose(of_rows, weight, rtol=error, atol=0):
+        return float(weight)
+    # Weights that differ within rows too are those of classes or tokens, and have a mean.
+    rows, _ = np.nonzero(scoring.scored)
+    each, of_its_row = scoring.weights[scoring.scored], (sums / totals.clip(1e-300))[rows]
+    varies_in_rows = np.median(np.abs(each / of_its_row - 1)) > 10 * error
+    return float(each.mean()) if varies_in_rows and of_rows.min() > 0 else None
 
 
 @training_law("train.weights")
@@ -177,19 +199,21 @@ def weights_ignore_the_split(updates: Sequence[Update]) -> None:
         counts = np.array([batch.scoring.scored.sum() for batch in update])
         if any(batch.scoring.weights is None for batch in update) or not counts.all():
             continue
-        judged = judged or counts.max() > counts.min() * (1 + 2 * error)
         weights = np.array([_common_weight(batch.scoring, error) for batch in update], float)
-        totals, few, many = weights * counts, int(counts.argmin()), int(counts.argmax())
-        if counts[many] > counts[few] * (1 + 2 * error) and np.allclose(
-            totals, totals[0], error, 0
-        ):
+        few, many = int(counts.argmin()), int(counts.argmax())
+        if np.isnan(weights).any() or counts[many] <= counts[few] * (1 + 2 * error):
+            continue
+        judged, totals = True, weights * counts
+        if np.allclose(totals, totals[0], error, 0):
             raise StepViolation(
                 f"each of its {counts[few]} targets weighs {weights[few] / weights[many]:.3g} "
                 f"times as much as each of the {counts[many]} in {update[many].name}",
                 "sum each micro-batch's loss, and divide by the whole update's count of targets",
                 update[few],
             )
-    require(judged, "no update had micro-batches or ranks with unequal counts of targets")
+    require(
+        judged, "no update had backward passes with equal weights and unequal counts of targets"
+    )
 
 
 @training_law("train.end", needs="targets")
