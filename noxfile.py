@@ -33,11 +33,33 @@ def types(session):
     session.run("mypy")
 
 
+def run_tests(session, marks):
+    install(session, "jax", "nox", "onnx", "peft", "pre-commit", extras="test,hf")
+    # Each core has a worker already, so further threads would only wait for one another.
+    one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    session.run(
+        "pytest",
+        "-q",
+        "-n",
+        "auto",
+        "--dist=worksteal",
+        "-m",
+        marks,
+        *session.posargs,
+        env=one_thread,
+    )
+
+
 @nox.session
 def tests(session):
     """`nox -s tests -- --seeds 20` runs the catalogues of subjects on more seeds."""
-    install(session, "jax", "nox", "onnx", "peft", "pre-commit", extras="test,hf")
-    session.run("pytest", "-q", "-n", "auto", *session.posargs)
+    run_tests(session, "not slow")
+
+
+@nox.session
+def slow(session):
+    """The tests that start nox, pre-commit and pytest many times over."""
+    run_tests(session, "slow")
 
 
 @nox.session(venv_backend="micromamba|venv")

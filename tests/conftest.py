@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 import time
@@ -15,6 +16,10 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=1, help="run the catalogues on this many seeds")
     parser.addoption("--require-cuda", action="store_true", help="fail without a CUDA device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each collection of garbage walks all of torch, JAX and transformers.
 
 
 def pytest_generate_tests(metafunc):

@@ -188,6 +188,7 @@ def test_a_child_gets_a_clear_result_and_is_ended(cli, tmp_path, behaviour, foun
         assert ends(pid)
 
 
+@pytest.mark.slow
 def test_one_broken_library_does_not_stop_the_rest(cli, tmp_path, monkeypatch):
     (tmp_path / "flax.py").write_text("import os; os.abort()")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -58,7 +58,7 @@ def source_of(details):
 def test_leak_is_caught_and_located(name, seed):
     law, build = LEAKY[name]
     torch.manual_seed(seed)
-    result = audit(**build(), seed=seed, raises=False).results[law]
+    result = audit(**build() | {"laws": [law]}, seed=seed, raises=False).results[law]
     assert result.status == "failed"
     if seed or name == "shifted twice":  # That one reads too little, so nothing crosses.
         return

@@ -138,7 +138,7 @@ class NoEvidence(Exception):
     """This case says nothing about this law, for the reason given."""
 
 
-class Unsure(Exception):
+class Unsure(NoEvidence):
     """The law applies to this case, which cannot be read either way, for the reason given."""
 
 

@@ -64,10 +64,10 @@ def judge(
         try:
             if open_columns or tasks & {"confirm", "compare"}:
                 yield from _experiments(law, run, own, open_columns, exact, attempt, rows_apart)
-        except NoEvidence as lack:
-            yield Evidence(law.id, "not applicable", str(lack))
         except Unsure as doubt:  # Another case may settle it.
             yield Evidence(law.id, "nothing judged", str(doubt))
+        except NoEvidence as lack:
+            yield Evidence(law.id, "not applicable", str(lack))
 
 
 def _attempt(
