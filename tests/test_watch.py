@@ -384,3 +384,49 @@ def test_two_ranks_are_weighed_together_in_one_report(python, tmp_path):
     done = python(*launch, "-m", "maskspec", "watch", "train.py")
     assert done.returncode == 1 and done.stdout.count("FAIL") == 1, done.stderr
     assert "train.weights" in done.stdout and "rank 1, step 1" in done.stdout
+
+
+class MasksItself(LanguageModel):
+    def forward(self, input_ids):
+        return super().forward(input_ids, input_ids != runs.PAD)
+
+
+@pytest.mark.parametrize(("kind", "status"), [(LanguageModel, "failed"), (MasksItself, "held")])
+def test_left_pads_without_a_mask(kind, status):
+    model = kind()
+
+    def loss_of(number):
+        tokens, mask = (each.flip(1) for each in runs.padded_batch(number))
+        return runs.summed_loss(model(tokens), runs.next_tokens(tokens).masked_fill(~mask, -100))
+
+    assert watch(runs.loop(model, loss_of), raises=False).results["model.padding"].status == status
+
+
+@pytest.mark.parametrize("is_one_text", [False, True])
+def test_a_shift_after_flattening_is_no_pass(is_one_text):
+    model = LanguageModel()
+
+    def loss_of(number):
+        text = random_tokens(number, 15).flatten()[:57]
+        logits = model(text[:56].view(4, 14)).flatten(0, 1)
+        scored = slice(None if is_one_text else -1)
+        return F.cross_entropy(logits[scored], text[1:][scored])
+
+    assert bool(watch(runs.loop(model, loss_of), raises=False)) == is_one_text
+
+
+@pytest.mark.parametrize("scores_pads", [False, True])
+def test_a_response_of_zero_is_no_pad(scores_pads):
+    torch.manual_seed(0)
+    model = runs.KnowledgeTracer()
+
+    def loss_of(number):
+        real = torch.arange(21) < torch.randint(8, 22, (8, 1))
+        q, r = torch.randint(1, 10, (8, 21)) * real, torch.randint(2, (8, 21)) * real
+        y = model(q[:, :-1], r[:, :-1]).gather(-1, q[:, 1:, None])[..., 0]
+        scored = real[:, 1:] | scores_pads
+        return F.binary_cross_entropy(y[scored], r[:, 1:][scored].float())
+
+    assert failed(runs.loop(model, loss_of), pad_value=0) == (
+        ["train.pairs"] if scores_pads else []
+    )

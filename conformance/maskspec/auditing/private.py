@@ -124,3 +124,7 @@ def product_precision(device_type: str) -> str:
     stated = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
     formats = {"tf32": "tf32", "high": "tf32", "bf16": "bfloat16", "medium": "bfloat16"}
     return formats.get(stated or torch.get_float32_matmul_precision(), "float32")
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base

@@ -103,6 +103,7 @@ class Interception:
         call = self._current = self._current or ModuleCall.starting(
             module, args, kwargs, self._calls
         )
+        call.note_input(module, args)
         try:
             output = original(module, *args, **kwargs)
         finally:

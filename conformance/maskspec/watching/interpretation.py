@@ -76,7 +76,9 @@ def interpreted(
             replay = replay_of(reading, arrays[reading], held, special, found.sources)
             if replay and replay.shifts:
                 further = held[0].shift - nearest if nearest > 0 else 0
-                batch = with_tokens(batch, replay, special, ahead + further, found.sources)
+                batch = with_tokens(
+                    batch, replay, arrays[reading], special, ahead + further, found.sources
+                )
             found.updates[-1].append(batch)
             if replay and replay.scored.any():
                 kind = replay.batch.has_pads, replay.batch.segment_ids.any(), reading.place

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from maskspec.auditing import private
+
 _LAST_OUTPUTS = 8
 """The predictions are among so many last outputs of a call's modules."""
 
@@ -23,6 +25,12 @@ class Place:
     module: nn.Module
     number: int
     path: str
+
+
+def base_of(ids: Tensor) -> Tensor:
+    """The tensor that this one is a view of, if both have one shape; else itself."""
+    base = private.view_base(ids)
+    return base if base is not None and base.shape == ids.shape else ids
 
 
 def _is_record(value: Any) -> bool:
@@ -86,6 +94,9 @@ class ModuleCall:
     """Other modules that the calling code holds, such as a head that a fused loss will use."""
     earlier: dict[str, tuple["ModuleCall", str]] = field(default_factory=dict)
     """By path, the arguments that are another call's outputs."""
+    embedded: set[str] = field(default_factory=set)
+    """The paths of the arguments that go straight into an embedding."""
+    _paths: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def starting(
@@ -102,6 +113,7 @@ class ModuleCall:
         made = {id(t): (other, path) for other in before for path, t in other.outputs.items()}
 
         def kept(path: str, tensor: Tensor) -> Tensor:
+            call._paths.setdefault(id(tensor), path)
             if id(tensor) in made:
                 call.earlier[path] = made[id(tensor)]
             elif tensor.grad_fn is not None:
@@ -112,6 +124,14 @@ class ModuleCall:
 
         call.arguments = mapped({**dict(zip(names, args, strict=True)), **kwargs}, kept)
         return call
+
+    def note_input(self, module: nn.Module, args: Sequence[Any]) -> None:
+        if (
+            isinstance(module, nn.Embedding)
+            and args
+            and (path := self._paths.get(id(args[0]), self._paths.get(id(base_of(args[0])))))
+        ):
+            self.embedded.add(path)
 
     def note_output(self, module: nn.Module, output: Any) -> None:
         for path, tensor in tensors_in(output):

@@ -125,7 +125,8 @@ def why_targets_may_be_hidden(batches: Mapping[Scoring, Mapping[str, Array]]) ->
     """For targets that match no input. Only of two kinds of run is that known to be right."""
     kinds = (_fills_masked_steps, _labels_whole_rows)
     for scoring, inputs in batches.items():
-        if not any(is_kind(scoring, values) for is_kind in kinds for values in inputs.values()):
+        data = [v for name, v in inputs.items() if "label" not in name and "target" not in name]
+        if not any(is_kind(scoring, values) for is_kind in kinds for values in data):
             return (
                 "its targets were found in no input, though one may hold them in another form: "
                 "state what each step may see, with audit"

@@ -11,7 +11,7 @@ from maskspec.watching.offsets import Match, unflattened
 from maskspec.watching.passes import Reading
 from maskspec.watching.replay import Replay
 from maskspec_spec.batch import Batch
-from maskspec_spec.floats import Array
+from maskspec_spec.floats import Array, Bools
 from maskspec_spec.streams import TIME
 from maskspec_spec.training import MicroBatch, Tokens
 from maskspec_strategies.stream_values import differing
@@ -49,13 +49,21 @@ def replay_of(
         arrays = {name: v.swapaxes(0, 1) if v.ndim > 1 else v for name, v in arrays.items()}
     has_source = special.is_encoder_decoder and bool(holders)
     batch, masked_axes = _batch(arrays, names, has_source, sources)
+    padded_by_id = []
+    for name, valid in _pads_by_id(batch, masked_axes, reading, special).items():
+        axis = batch.axes[name] or TIME
+        others = {**batch.other_valid, axis: valid}
+        batch = replace(batch, valid=valid) if axis == TIME else replace(batch, other_valid=others)
+        masked_axes.append(axis)
+        padded_by_id.append(name)
+        sources.setdefault("pads", f"by the id {special.pad}, from {special.pad_source}")
     rows, length = batch.valid.shape
     if scored is None or (not holders and scored.shape[1] != length):  # One answer for each row.
         if len(reading.scoring.scored) != rows:
             return None
         scored = np.asarray(reading.scoring.scored.any(axis=1, keepdims=True))
         batch = replace(batch, segment_ids=np.zeros_like(batch.segment_ids))
-        return Replay(reading, batch, {}, 0, scored, time_first, masked_axes)
+        return Replay(reading, batch, {}, 0, scored, time_first, masked_axes, padded_by_id)
     width = scored.shape[1]
     first_step = holders[0].first_step(length, width) if holders else 0
     shifts = {
@@ -65,7 +73,24 @@ def replay_of(
     }
     columns = np.arange(length) - first_step
     by_step = scored[:, columns.clip(0, width - 1)] & (columns >= 0) & (columns < width)
-    return Replay(reading, batch, shifts, first_step, by_step, time_first, masked_axes)
+    return Replay(
+        reading, batch, shifts, first_step, by_step, time_first, masked_axes, padded_by_id
+    )
+
+
+def _pads_by_id(
+    batch: Batch, masked_axes: Sequence[str], reading: Reading, special: layout.SpecialIds
+) -> dict[str, Bools]:
+    """The real steps of each input that has pads but no mask, and goes straight to an embedding."""
+    if special.pad is None or reading.call.earlier or reading.scoring.is_binary:
+        return {}
+    unmasked = [name for name, axis in batch.axes.items() if axis not in masked_axes]
+    found = {
+        name: layout.pads_by_id(batch.values[name], special)
+        for name in unmasked
+        if name in reading.call.embedded
+    }
+    return {name: valid for name, valid in found.items() if not valid.all()}
 
 
 def _batch(
@@ -83,14 +108,20 @@ def _batch(
         segment_ids, sources["documents"] = documents[0], f"from {documents[1]}"
     axes: dict[str, str | None] = dict.fromkeys(values, TIME)
     other_valid = {}
-    if has_source and {"input_ids", "attention_mask"} <= arrays.keys():
+    if has_source and "input_ids" in arrays:
         values["input_ids"], axes["input_ids"] = arrays["input_ids"], "source"
-        other_valid["source"] = arrays["attention_mask"] != 0
-    return Batch(values, axes, valid, segment_ids, other_valid), [*masked_axes, *other_valid]
+        other_valid["source"] = arrays.get("attention_mask", np.ones_like(arrays["input_ids"])) != 0
+        masked_axes += ["source"] if "attention_mask" in arrays else []
+    return Batch(values, axes, valid, segment_ids, other_valid), masked_axes
 
 
 def with_tokens(
-    batch: MicroBatch, replay: Replay, special: layout.SpecialIds, ahead: int, sources: Sources
+    batch: MicroBatch,
+    replay: Replay,
+    arrays: Arrays,
+    special: layout.SpecialIds,
+    ahead: int,
+    sources: Sources,
 ) -> MicroBatch:
     """With the input that holds its targets, and its predictions as (B, width)."""
     # Of several such inputs, labels have ignored values in place of some tokens.
@@ -100,8 +131,16 @@ def with_tokens(
     # Beside a mask, the pad id matters only if the mask hides nothing and the id is no EOS.
     needs_id = valid is None or (valid.all() and special.pad not in special.eos)
     has_pad_id = special.pad is not None and (special.is_declared or not batch.scoring.is_binary)
-    if needs_id and has_pad_id:
-        valid = layout.pads_by_id(values, special)
+    # A response of 0 is no pad, so the input with the most ids tells, such as the questions.
+    beside = [
+        v.T if replay.time_first else v
+        for v in arrays.values()
+        if v.ndim == 2 and v.dtype.kind == "i"
+    ]
+    alike = [v for v in beside if v.shape == values.shape and batch.scoring.is_binary]
+    ids = max([values, *alike], key=lambda v: len(np.unique(v)))
+    if needs_id and has_pad_id and (len(np.unique(ids)) > 2 or special.pad not in (0, 1)):
+        valid = layout.pads_by_id(ids, special)
         sources.setdefault("pads", f"by the id {special.pad}, from {special.pad_source}")
     if special.eos:
         sources["end of sequence"] = (

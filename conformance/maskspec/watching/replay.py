@@ -1,7 +1,7 @@
 """Handing a recorded call to the audit's engine, under the rule that its targets imply."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from maskspec import engine
-from maskspec.auditing.conditions import COMPILED, GRADIENTS, JITTERED, Condition, Conditions
+from maskspec.auditing.conditions import (
+    COMPILED,
+    FLOAT64,
+    GRADIENTS,
+    JITTERED,
+    NO_DROPOUT,
+    Condition,
+    Conditions,
+)
 from maskspec.auditing.counterexamples import counterexample_in_place
 from maskspec.auditing.examples import like
 from maskspec.auditing.isolation import Isolation
@@ -22,7 +30,7 @@ from maskspec.auditing.schedule import Run
 from maskspec.evidence import Evidence
 from maskspec.reporting.report import Counterexample
 from maskspec.reporting.verdict import with_unmoved_settled
-from maskspec.watching.module_calls import tensors_in
+from maskspec.watching.module_calls import base_of, tensors_in
 from maskspec.watching.passes import Reading, arranged
 from maskspec_spec.batch import Batch
 from maskspec_spec.floats import Bools
@@ -47,7 +55,9 @@ class Replay:
     """At each step, whether the prediction that stands there is scored."""
     time_first: bool
     masked_axes: Sequence[str]
-    """The axes whose pads the model is told of."""
+    """The axes whose pads are known."""
+    padded_by_id: Sequence[str]
+    """The inputs whose pads are known only by their id, from which a model may build its mask."""
 
 
 class _Captured(BaseException):
@@ -60,6 +70,13 @@ def _predictor(replay: Replay) -> Callable[..., Tensor]:
     given, (rows, length), seen = call.inputs(), replay.batch.valid.shape, list[Tensor]()
     # A linear head mixes no steps, so its input serves as well as its far larger output.
     before_head = type(place.module) is nn.Linear and class_axis == -1
+    tables = [part for part in call.module.modules() if isinstance(part, nn.Embedding)]
+    real = {}
+    for name in replay.padded_by_id:
+        valid = torch.tensor(
+            replay.batch.valid_on(replay.batch.axes[name]), device=given[name].device
+        )
+        real[name] = valid.T if replay.time_first else valid
 
     def capture(module: nn.Module, inputs: Any, output: Any = None) -> None:
         seen.append(inputs[0] if before_head else dict(tensors_in(output))[place.path])
@@ -73,12 +90,23 @@ def _predictor(replay: Replay) -> Callable[..., Tensor]:
                 name: values.transpose(0, 1).contiguous() for name, values in changed.items()
             }
         seen.clear()
+        # Such a model keeps its pad ids, and only its embedding is given the edited ones.
+        edited: dict[int, Tensor] = {}
+        for name in replay.padded_by_id:
+            kept = torch.where(real[name], changed[name], given[name])
+            edited[id(kept)], changed[name] = changed[name], kept
+
+        def embed_the_edit(_: nn.Module, args: Any) -> Any:
+            return (edited.get(id(base_of(args[0])), args[0]), *args[1:]) if args else None
+
         hook = (
             place.module.register_forward_pre_hook
             if before_head
             else place.module.register_forward_hook
         )
-        with hook(capture), suppress(_Captured):
+        with hook(capture), suppress(_Captured), ExitStack() as stack:
+            for table in tables if edited else ():
+                stack.enter_context(table.register_forward_pre_hook(embed_the_edit))
             call.again(changed)
         found = arranged(seen[place.number], class_axis)
         if found.shape[1] == 1 and len(found) > rows:
@@ -158,6 +186,14 @@ def audited(
         timed = replace(model, before_call=tick)
         every_case = [law for law in laws if not law.needs_one_case]
         evidence = [*engine.search([({}, run) for run in runs], every_case, partial(judge, timed))]
+        # Experts round differently as their tokens change, which float64 tells from a small leak.
+        failed = {each.law for each in evidence if each.outcome == "failed"}
+        rounded = {each.law for each in evidence if each.outcome == "rounding"} - failed
+        if in_doubt := [law for law in laws if law.id in rounded]:
+            run = _run(
+                replay, model.interface, (*path, FLOAT64, NO_DROPOUT, JITTERED), seed, "sweep"
+            )
+            evidence += engine.search([({}, run)], in_doubt, partial(judge, timed))
         # `ahead` moves the newest input that a prediction should use, and not what it may read.
         skipping = replace(timed, interface=_interface(replay, ahead))
         run = _run(replay, skipping.interface, (*path, JITTERED), seed, "sweep")

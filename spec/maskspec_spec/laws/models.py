@@ -112,7 +112,7 @@ def _without_pads(case: ModelCase) -> Dependency:
     needs="valid",
     dependency=_without_pads,
     provable_part="the content of pads",
-    mend="pass the mask to every layer that mixes steps",
+    mend="pass a padding mask to the model, and on to every layer that mixes steps",
 )
 def ignores_pads(case: ModelCase) -> Iterator[Experiment]:
     """Real steps ignore the content, count and side of the pads, and stay finite.

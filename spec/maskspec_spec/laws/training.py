@@ -101,6 +101,7 @@ def both_ends_are_real(updates: Sequence[Update]) -> None:
             mend = "ignore the label of each document's first token"
             _expect_none(crossing, batch, back, "is predicted from the document before", mend)
     _expect_no_wrap(batches)
+    _expect_rows_apart(batches)
     for batch, tokens in batches:
         if tokens.valid is None and not batch.scoring.is_binary:
             _expect_no_unknown_pads(batch, tokens)
@@ -131,6 +132,29 @@ def _expect_no_wrap(batches: Sequence[tuple[MicroBatch, Tokens]]) -> None:
         message = f"in row {row} and all others, the last step is scored against step 0"
         mend = "the labels were rolled: slice them instead, or ignore the last one"
         raise StepViolation(message, mend, batch, row, [0, last])
+
+
+def _expect_rows_apart(batches: Sequence[tuple[MicroBatch, Tokens]]) -> None:
+    """A shift after flattening scores every row's end but the last against the next's start."""
+    for batch, tokens in batches:
+        scored, targets, values = batch.scoring.scored, batch.scoring.targets, tokens.values
+        column = values.shape[1] - tokens.offset
+        if targets is None or not 0 <= column < targets.shape[1] or scored[-1, column]:
+            return
+        rows = np.flatnonzero(scored[:-1, column])
+        if not len(rows) or (targets[rows, column] != values[rows + 1, 0]).any():
+            return
+    batch, tokens = batches[0]
+    for row in np.flatnonzero(batch.scoring.scored[:, tokens.values.shape[1] - tokens.offset]):
+        if tokens.valid is not None and not tokens.valid[row, -1]:
+            message = f"in row {row}, a pad is scored against the next row's first token"
+            last = tokens.values.shape[1] - 1
+            raise StepViolation(message, "shift before flattening", batch, int(row), [last])
+    if not batch.scoring.is_binary:
+        raise Unsure(
+            "each row's end is scored against the next row's start, which is right only if the "
+            "rows continue one another: shift before flattening"
+        )
 
 
 def _expect_no_unknown_pads(batch: MicroBatch, tokens: Tokens) -> None:
