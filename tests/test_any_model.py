@@ -588,3 +588,9 @@ def test_check_draws_the_ids_that_a_subject_compares_with(is_end):
     options = {"raises": False, "pad_side": "right"}
     assert check(labels, "labels", **options).status == "fail"
     assert check(lambda tokens, valid: tokens.masked_fill(~valid, -100), "labels", **options)
+
+
+def test_a_frame_that_straddles_two_documents_is_no_leak():
+    assert audit(
+        lambda x, position_ids: (x + position_ids)[:, 1::2], reals(see=by_pairs), length=24
+    )

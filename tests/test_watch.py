@@ -430,3 +430,42 @@ def test_a_response_of_zero_is_no_pad(scores_pads):
     assert failed(runs.loop(model, loss_of), pad_value=0) == (
         ["train.pairs"] if scores_pads else []
     )
+
+
+class Translator(nn.Module):
+    def __init__(self, masks, padding_idx):
+        super().__init__()
+        self.masks, self.decoder = masks, LanguageModel()
+        self.embed = nn.Embedding(runs.VOCABULARY, runs.VOCABULARY, padding_idx)
+
+    def forward(self, src, tgt):
+        hidden = self.embed(src) * (src != runs.PAD)[..., None] if self.masks else self.embed(src)
+        return self.decoder(tgt) + hidden.sum(1, True)
+
+
+@pytest.mark.parametrize(
+    ("masks", "padding_idx", "status"),
+    [(True, None, "held"), (False, None, "failed"), (False, runs.PAD, "inconclusive")],
+)
+def test_the_pads_of_a_source(masks, padding_idx, status):
+    model = Translator(masks, padding_idx)
+
+    def loss_of(number):
+        source, tokens = runs.padded_batch(number + 9)[0], random_tokens(number)
+        return runs.summed_loss(model(source, tokens[:, :-1]), tokens[:, 1:])
+
+    assert watch(runs.loop(model, loss_of), raises=False).results["model.padding"].status == status
+
+
+def test_left_pads_that_cannot_be_changed_are_no_pass():
+    torch.manual_seed(0)
+    model = runs.KnowledgeTracer()
+
+    def loss_of(number):
+        real = torch.arange(21) >= torch.randint(9, (8, 1))
+        q, r = torch.randint(1, 10, (8, 21)) * real, torch.randint(2, (8, 21)) * real
+        y = model(q[:, :-1], r[:, :-1]).gather(-1, q[:, 1:, None])[..., 0]
+        return F.binary_cross_entropy(y[real[:, :-1]], r[:, 1:][real[:, :-1]].float())
+
+    report = watch(runs.loop(model, loss_of), raises=False, pad_value=0)
+    assert report.results["model.padding"].status == "inconclusive"

@@ -84,12 +84,23 @@ class ModelCase:
         if interface.pooled:
             return np.asarray(valid.any(axis=1, keepdims=True))
         if interface.width_at:
-            return np.array([self._real_frames(row) for row in valid])
+            return np.array([self._real_frames(row) for row in valid]) & self._within_a_document()
         # No pad and no document edge may lie within an output's lag.
         other = steps + interface.lag if interface.align == "start" else steps - interface.lag
         barriers = self.batch.segment_ids + np.cumsum(~valid, axis=1)
         same = barriers[:, steps] == barriers[:, other]
         return np.asarray(valid[:, steps] & valid[:, other] & same)
+
+    def _within_a_document(self) -> Bools:
+        """Under a stride, the frames whose own steps all lie in one document."""
+        length, segment_ids = self.batch.length, self.batch.segment_ids
+        if not segment_ids.any():
+            return np.ones((1, 1), bool)
+        steps, columns = period_of(self.interface, length) or (length, len(self.columns))
+        edges = (np.arange(len(self.columns) + 1) * steps // columns).clip(max=length)
+        first = np.minimum(edges[:-1], self.output_steps)
+        last = np.maximum(edges[1:] - 1, self.output_steps)
+        return np.asarray(segment_ids[:, first] == segment_ids[:, last])
 
     def _real_frames(self, valid: Bools) -> Bools:
         """Under a stride: the columns that a row has alone, or else those that span no pad."""

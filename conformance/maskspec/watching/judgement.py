@@ -15,7 +15,7 @@ from maskspec.request import Request
 from maskspec.watching.interpretation import interpreted
 from maskspec.watching.passes import BackwardPass
 from maskspec.watching.preview import preview
-from maskspec.watching.replay import audited
+from maskspec.watching.replay import Replay, audited
 from maskspec_spec.law import Law, NoEvidence, Unsure
 from maskspec_spec.laws.training import NOT_IN_AN_INPUT
 from maskspec_spec.training import MicroBatch, StepViolation, Update
@@ -54,6 +54,11 @@ def on_this_rank(
             laws = [law for law in by_experiment if law.id not in judgement.counterexamples]
             skip = batch.tokens.ahead if batch.tokens else ahead
             evidence, failures = audited(replay, laws, request.seed, skip, request.tick)
+            for law in (law for law in laws if law.needs == "valid"):
+                if doubt := _doubt_about_pads(batch, replay, law.id in failures):
+                    evidence = [each for each in evidence if each.law != law.id]
+                    evidence.append(Evidence(law.id, "unsure", doubt))
+                    failures.pop(law.id, None)
             judgement.evidence += [replace(each, detail=None, place=None) for each in evidence]
             for law in (law for law in laws if law.id in failures):
                 shown, (row, steps) = failures[law.id]
@@ -76,6 +81,23 @@ def on_this_rank(
     }
     judgement.notes = [f"{topic}: {source}" for topic, source in learnt.items()]
     return judgement
+
+
+def _doubt_about_pads(batch: MicroBatch, replay: Replay, has_failed: bool) -> str:
+    """Where pads are known only by their id, experiments on them can miss a leak, or make one."""
+    tables = [m for m in replay.reading.call.module.modules() if isinstance(m, torch.nn.Embedding)]
+    has_zero_row = any(
+        t.padding_idx is not None and not t.weight[t.padding_idx].any() for t in tables
+    )
+    if has_failed and replay.padded_by_id and has_zero_row:
+        return (
+            "the call has no padding mask, and scored predictions read the pads' embedding: that "
+            "is right only if its zeros cancel out, as in a sum, so pass a mask, or use audit"
+        )
+    valid = batch.tokens.valid if batch.tokens else None
+    if valid is not None and replay.batch.valid.all() and (valid[:, 1:] > valid[:, :-1]).any():
+        return "it has pads on the left and no mask for them: pass one, or pad on the right"
+    return ""
 
 
 def with_other_ranks(own: Judgement) -> Judgement:

@@ -49,7 +49,7 @@ def replay_of(
         arrays = {name: v.swapaxes(0, 1) if v.ndim > 1 else v for name, v in arrays.items()}
     has_source = special.is_encoder_decoder and bool(holders)
     batch, masked_axes = _batch(arrays, names, has_source, sources)
-    padded_by_id = []
+    batch, padded_by_id = _with_padded_sources(batch, arrays, reading, special), []
     for name, valid in _pads_by_id(batch, masked_axes, reading, special).items():
         axis = batch.axes[name] or TIME
         others = {**batch.other_valid, axis: valid}
@@ -78,17 +78,36 @@ def replay_of(
     )
 
 
+def _with_padded_sources(
+    batch: Batch, arrays: Arrays, reading: Reading, special: layout.SpecialIds
+) -> Batch:
+    """Other ids that are padded, such as a translator's source, each on an axis of its own."""
+    for name in sorted(reading.call.embedded & arrays.keys() - batch.values.keys()):
+        ids, is_data = arrays[name], not any(word in name for word in _NOT_DATA.split())
+        if not is_data or ids.ndim != 2 or len(ids) != len(batch.valid) or len(np.unique(ids)) < 4:
+            continue
+        valid, axis = layout.pads_by_id(ids, special), f"input{len(batch.values)}"
+        if not valid.all() and not (ids[valid] == special.pad).any():
+            batch = replace(
+                batch,
+                values={**batch.values, name: ids},
+                axes={**batch.axes, name: axis},
+                other_valid={**batch.other_valid, axis: np.ones_like(valid)},
+            )
+    return batch
+
+
 def _pads_by_id(
     batch: Batch, masked_axes: Sequence[str], reading: Reading, special: layout.SpecialIds
 ) -> dict[str, Bools]:
     """The real steps of each input that has pads but no mask, and goes straight to an embedding."""
-    if special.pad is None or reading.call.earlier or reading.scoring.is_binary:
+    if special.pad is None or reading.call.earlier:
         return {}
     unmasked = [name for name, axis in batch.axes.items() if axis not in masked_axes]
     found = {
         name: layout.pads_by_id(batch.values[name], special)
         for name in unmasked
-        if name in reading.call.embedded
+        if name in reading.call.embedded and len(np.unique(batch.values[name])) > 2
     }
     return {name: valid for name, valid in found.items() if not valid.all()}
 
