@@ -68,7 +68,10 @@ def _narrowed(config: Any) -> dict[str, Any]:
     depth = max([2, *map(len, kinds.values())])  # One layer of each kind.
     changes |= {name: depth for name in _DEPTHS.split() if type(given.get(name)) is int}
     changes |= {name: (each + each[-1:] * depth)[:depth] for name, each in kinds.items()}
+    old_depth = getattr(config, "num_hidden_layers", 0)
     for name, value in given.items():
+        if isinstance(value, list) and len(value) == old_depth > 3 and name not in changes:
+            changes[name] = value[:depth]  # Some other setting for each layer.
         if name.endswith(("token_id", "_index")) and value is not None:
             ids = value if isinstance(value, list) else [value]
             changes |= {name: 1} if any(type(n) is int and n >= _VOCABULARY for n in ids) else {}
