@@ -183,7 +183,7 @@ def gathered_loss(logits, labels, total_targets=None):
     if not scored.any():
         return torch.tensor(0.0)
     chosen = logits[:, :-1].log_softmax(-1).gather(-1, labels[:, 1:, None].clamp(min=0))[..., 0]
-    return -chosen[scored].sum() / (total_targets or scored.sum())
+    return -chosen[scored].float().sum() / (total_targets or scored.sum())
 
 
 correct("gathered", "loss", gathered_loss)

@@ -9,6 +9,7 @@ from maskspec import check, oracle, reference
 from maskspec_spec.contracts import CONTRACTS
 from maskspec_spec.laws import LAWS
 from models import LEAKY
+from twins import TWINS
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -26,6 +27,14 @@ def test_correct_function_passes(name, seed):
     assert check(fn, contract, seed=seed, **options).status == "pass"
 
 
+@pytest.mark.parametrize("name", TWINS)
+def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed):
+    build, contract, law, options = TWINS[name]
+    faulty = check(build(True), contract, raises=False, seed=seed, laws=[law], **options)
+    assert faulty.results[law].status == "failed"
+    assert check(build(False), contract, seed=seed, **options).status == "pass"
+
+
 @pytest.mark.parametrize("contract", CONTRACTS)
 def test_reference_meets_every_law(contract, seed):
     report = check(getattr(reference, contract), contract, seed=seed)
@@ -40,4 +49,5 @@ def test_oracle_passes(contract):
 
 def test_every_law_has_a_subject_that_it_catches():
     caught = {fault.law for fault in FAULTS.values()} | {law for law, _ in LEAKY.values()}
+    caught |= {twin.law for twin in TWINS.values()}
     assert caught | set(training_runs.FAULTS.values()) == set(LAWS)

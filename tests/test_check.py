@@ -46,7 +46,7 @@ def test_a_failure_reads_well(monkeypatch, request):
         ("wrong corner", "align='top_left'"),
         ("window one too wide", "window_counts_self=False"),
         ("labels shifted too", "shifted=True"),
-        ("positions by column", "pad_side='right'"),
+        ("positions by column", None),
         ("bfloat16 count", None),
         ("pad is EOS", None),
     ],

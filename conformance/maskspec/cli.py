@@ -53,6 +53,8 @@ def _declaration(name: str) -> Decorator:
     kind, details = str(OPTIONS[name].type), dict[str, Any]()
     if name == "fill":
         details = {"type": _fill, "metavar": "FILL"}
+    elif name == "see":
+        details = {"type": targets.WrittenRule, "metavar": "RULE"}
     elif name == "pad_value":
         details = {
             "type": lambda text: float(text) if text == "nan" else int(text),
@@ -120,6 +122,7 @@ def commands() -> None:
 @click.option("--dtype", "dtypes", multiple=True, help="try only this dtype; repeatable")
 @click.option("--device", "devices", multiple=True, help="try only this device; repeatable")
 @click.option("--layout", "layouts", multiple=True, help="try only this layout; repeatable")
+@click.option("--mode", "modes", multiple=True, help="eval, train or as_found; repeatable")
 @click.option("--command", help="check a child process in place of TARGET")
 @click.option("--takes", multiple=True, metavar="INPUT", help="an optional input the child takes")
 @click.option("--timeout", type=click.FloatRange(0, 3600, min_open=True), help="for each answer")

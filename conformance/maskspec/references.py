@@ -21,7 +21,7 @@ def referred_to(value: Any, depth: int = 4) -> Iterator[Any]:
             used = [value.__globals__.get(name) for code in nested for name in code.co_names]
             inside = (*inside, value.__code__, *used)
     elif ismethod(value):
-        inside = [value.__self__]
+        inside = [value.__self__, value.__func__]
     elif isinstance(value, partial):
         inside = (value.func, *value.args, *value.keywords.values())
     elif callable(value) and not (isinstance(value, type) or hasattr(type(value), "named_modules")):

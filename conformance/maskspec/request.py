@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from inspect import isfunction
 from time import monotonic
 from typing import Any
 
@@ -114,7 +115,7 @@ class Request:
         again = (
             stated | {name: value for name, value in effort.items() if value} | {"seed": self.seed}
         )
-        keywords = ", ".join(f"{name}={value!r}" for name, value in again.items())
+        keywords = ", ".join(f"{name}={_written(value)}" for name, value in again.items())
         report = Report(
             status=status,
             subject=self.name,
@@ -122,7 +123,7 @@ class Request:
             contract=self.contract,
             results=results,
             seed=self.seed,
-            options={name: repr(value) for name, value in stated.items()},
+            options={name: _written(value) for name, value in stated.items()},
             cases=cases,
             sizes=sizes,
             seconds=monotonic() - self.started,
@@ -135,6 +136,13 @@ class Request:
         if self.raises and status != "pass":
             raise ConformanceError(report)
         return report
+
+
+def _written(value: object) -> str:
+    """A rule goes by its name, since its repr holds an address that differs from run to run."""
+    if isfunction(value):
+        return value.__name__ if value.__name__.isidentifier() else "rule"
+    return repr(value)
 
 
 def _command_line(words: Sequence[str], options: Mapping[str, object], last: Sequence[str]) -> str:

@@ -11,6 +11,8 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from maskspec_spec.errors import SetupError
 
 _PYTHON = os.path.dirname(inspect.__file__)
@@ -40,6 +42,26 @@ def load(target: str) -> Any:
         return reduce(getattr, attributes.split("."), module)
     except AttributeError as error:
         raise SetupError(f"{source} has no {attributes!r}: check the name after ':'") from error
+
+
+class WrittenRule:
+    """A rule from the command line, which keeps its text for the replay line."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        if not text.lstrip().startswith("lambda"):
+            self.rule = load(text)
+            return
+        try:
+            self.rule = eval(text, {"np": np})
+        except SyntaxError as error:
+            raise SetupError(f"cannot read the rule {text!r}: {error.msg}") from error
+
+    def __call__(self, query: Any, key: Any) -> Any:
+        return self.rule(query, key)
+
+    def __repr__(self) -> str:
+        return self.text
 
 
 def _run_file(path: Path) -> Any:

@@ -1,7 +1,8 @@
 """Each contract in torch: typed, fast, and independent of the oracle."""
 
-from maskspec_reference.attention import attention
+from maskspec_reference.attention import attention, varlen_attention
 from maskspec_reference.blocks import block_mask
+from maskspec_reference.losses import loss, token_logprobs
 from maskspec_reference.masks import (
     apply_mask,
     attention_mask,
@@ -10,7 +11,7 @@ from maskspec_reference.masks import (
     convert_mask,
 )
 from maskspec_reference.ranges import position_ids
-from maskspec_reference.shifts import collate, labels, loss, shift, shift_right, windows
+from maskspec_reference.shifts import collate, labels, shift, shift_right, windows
 
 __all__ = [
     "apply_mask",
@@ -26,5 +27,7 @@ __all__ = [
     "position_ids",
     "shift",
     "shift_right",
+    "token_logprobs",
+    "varlen_attention",
     "windows",
 ]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from maskspec_reference.arguments import check_optional_tensors
 from maskspec_reference.masks import on_one_device
 from maskspec_reference.ranges import Device, Sight
 from maskspec_spec import shapes
@@ -44,6 +45,7 @@ def block_mask(
 
     for name, count in (("q_len", q_len), ("kv_len", kv_len), ("block_size", block_size)):
         check_count(name, count, 1)
+    check_optional_tensors(valid=valid, segment_ids=segment_ids)
     rows = shapes.batch_rows(kv_len, valid, segment_ids) or 1
     if rows * -(-q_len // block_size) * -(-kv_len // block_size) > MAX_BLOCKS:
         raise SetupError("q_len and kv_len are past the limit of 2**28 blocks: raise block_size")

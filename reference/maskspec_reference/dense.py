@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskspec_reference.arguments import is_eager
 from maskspec_reference.ranges import Device
 
 _NUMPY_DTYPES = {
@@ -21,8 +22,8 @@ _NUMPY_DTYPES = {
 
 
 def on_host(like: Tensor) -> bool:
-    """Whether NumPy may stand in for torch: not under a compiler, a tracer or a subclass."""
-    return not torch.compiler.is_compiling() and like.is_cpu and type(like) is Tensor
+    """Whether NumPy may stand in for torch."""
+    return is_eager(like) and like.is_cpu
 
 
 def band_mask(
@@ -40,12 +41,11 @@ def band_mask(
 
     Each row of a band is the row above, moved by one: so all are copied out of one long row.
     """
-    seen = slice(max(q_len - 1 + start, 0), max(q_len - 1 + stop, 0))
     like = torch.empty(0, device=device)
-    if dtype in _NUMPY_DTYPES and on_host(like) and q_len:
+    if dtype in _NUMPY_DTYPES and on_host(like if valid is None else valid) and q_len:
         cells: Any = np.empty(q_len + kv_len, _NUMPY_DTYPES[dtype])
         cells.fill(hidden)
-        cells[seen] = shown
+        cells[max(q_len - 1 + start, 0) : max(q_len - 1 + stop, 0)] = shown
         size = cells.itemsize
         band: Any = np.ndarray(
             (q_len, kv_len), cells.dtype, cells, (q_len - 1) * size, (-size, size)
@@ -57,17 +57,19 @@ def band_mask(
         hide = np.bitwise_and if shown else np.bitwise_or
         bits = hide(band.view(f"u{size}"), keys.view(f"u{size}"), order="C")
         return torch.from_numpy(bits.view(cells.dtype))
-    row = like.new_full((q_len + kv_len,), hidden, dtype=dtype)
-    row[seen] = shown
+    # No size is compared in Python, where a tracer would keep the answer for its example.
+    offset = torch.arange(q_len + kv_len, device=device) - (q_len - 1)
+    row = torch.full_like(offset, float(hidden), dtype=dtype)
+    row = row.masked_fill((offset >= start) & (offset < stop), float(shown))
     mask = row.as_strided((q_len, kv_len), (1, 1)).flip(0).contiguous()
-    return mask if valid is None else mask.masked_fill(~valid[:, None, None], hidden)
+    return mask if valid is None else mask.masked_fill(~valid[:, None, None], float(hidden))
 
 
 def range_mask(
     start: Tensor, stop: Tensor, valid: Tensor | None, kv_len: int, visible: bool
 ) -> Tensor:
     """A (B, 1, q_len, kv_len) bool mask that is `visible` at each query's real keys in range."""
-    narrow = torch.int16 if kv_len < 2**15 else torch.int32
+    narrow = torch.int16 if is_eager(start) and kv_len < 2**15 else torch.int32
     key = torch.arange(kv_len, dtype=narrow, device=start.device)
     # A pad is moved out of every range, which saves a pass over the mask.
     key = key[None] if valid is None else torch.where(valid, key, -1)
@@ -92,4 +94,4 @@ def where_true(flags: Tensor, value: float, dtype: torch.dtype) -> Tensor:
         bits = np.array(value, _NUMPY_DTYPES[dtype]).view(f"i{dtype.itemsize}")
         product = np.multiply(flags.numpy(), bits, order="C")
         return torch.from_numpy(np.asarray(product).view(_NUMPY_DTYPES[dtype]))
-    return torch.zeros(flags.shape, dtype=dtype, device=flags.device).masked_fill_(flags, value)
+    return torch.zeros_like(flags, dtype=dtype).contiguous().masked_fill_(flags, float(value))

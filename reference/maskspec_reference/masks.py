@@ -1,10 +1,13 @@
 """Dense masks: making, converting, combining and applying them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from maskspec_reference.arguments import check_optional_tensors, check_tensors
 from maskspec_reference.dense import band_mask, range_mask, where_true
-from maskspec_reference.ranges import Device, Sight
+from maskspec_reference.ranges import Device, Sight, position_ids
 from maskspec_spec import shapes
 from maskspec_spec.conventions import (
     DIAGONALS,
@@ -12,10 +15,14 @@ from maskspec_spec.conventions import (
     Align,
     Fill,
     Form,
+    SightRule,
     check_form,
+    check_sight,
     fill_value,
+    first_query,
+    rule_applied,
 )
-from maskspec_spec.errors import check_choice, check_count, check_dense, check_shape
+from maskspec_spec.errors import SetupError, check_choice, check_count, check_dense, check_shape
 
 
 def _spelling(
@@ -23,6 +30,8 @@ def _spelling(
 ) -> tuple[float, float, torch.dtype]:
     """What a form writes for a visible key, what for a hidden one, and in which dtype."""
     check_form(form, fill)
+    if not (dtype is None or isinstance(dtype, torch.dtype)):
+        raise SetupError(f"dtype must be a torch dtype, such as torch.float32, not {dtype!r}")
     if form != "additive":
         return form == "keep", form == "block", dtype or torch.bool
     if dtype is None and fill == NEGATIVE_INFINITY:  # The usual call is spared the checks.
@@ -67,12 +76,28 @@ def attention_mask(
     diagonal: int = 0,
     align: Align = "bottom_right",
     window_counts_self: bool = True,
+    see: SightRule | None = None,
 ) -> Tensor:
     """A mask in which a key is visible if every rule given allows it.
 
     The shape is (q_len, kv_len), or (B, 1, q_len, kv_len) with `valid` or `segment_ids`. The
-    device is theirs, unless given.
+    device is theirs, unless given. `see(query, key)` gets tensors, and replaces the causal rule.
     """
+    check_optional_tensors(valid=valid, segment_ids=segment_ids)
+    if see is not None:
+        check_sight(causal, diagonal, align, window, chunk, prefix_len, see)
+        limits = window, chunk, None, valid, segment_ids, None, device
+        two_way: dict[str, Any] = {"align": align, "window_counts_self": window_counts_self}
+        near = attention_mask(q_len, kv_len, *limits, form="keep", causal=False, **two_way)
+        key = torch.arange(kv_len, device=near.device)[None]
+        query = torch.arange(q_len, device=near.device)[:, None] + first_query(q_len, kv_len, align)
+        allowed = torch.as_tensor(rule_applied(see, query, key), device=near.device)
+        if prefix_len:
+            real = near.new_ones(len(near) if near.ndim == 4 else 1, kv_len)
+            valid, segment_ids, _ = on_one_device(valid, segment_ids, near.device)
+            in_prefix = position_ids(real if valid is None else valid, segment_ids) < prefix_len
+            allowed = allowed | (in_prefix[:, None, None] if near.ndim == 4 else in_prefix)
+        return convert_mask(near & allowed, "keep", form, fill=fill, dtype=dtype)
     sight = Sight(
         q_len, kv_len, window, chunk, prefix_len, causal, diagonal, align, window_counts_self
     )
@@ -111,6 +136,7 @@ def convert_mask(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The same mask in another form. In an additive mask, any negative value hides."""
+    check_tensors(mask=mask)
     check_form(source)
     shapes.check_mask_dtype("mask", mask.dtype, source)
     shown, hidden, dtype = _spelling(target, fill, dtype)
@@ -120,6 +146,7 @@ def convert_mask(
 
 def combine_masks(a: Tensor, b: Tensor, *, form: Form = "additive") -> Tensor:
     """Visible where both are. A minimum, since the sum of two finite fills can overflow."""
+    check_tensors(a=a, b=b)
     check_form(form)
     shapes.check_mask_dtype("a", a.dtype, form)
     shapes.check_mask_dtype("b", b.dtype, form)
@@ -129,6 +156,7 @@ def combine_masks(a: Tensor, b: Tensor, *, form: Form = "additive") -> Tensor:
 
 def apply_mask(values: Tensor, keep: Tensor) -> Tensor:
     """Values where kept, else 0."""
+    check_tensors(values=values, keep=keep)
     check_shape("keep", keep.shape, values.shape)
     shapes.check_flags("keep", keep)
     if values.is_floating_point() or values.is_complex():

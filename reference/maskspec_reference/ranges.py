@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from maskspec_reference.arguments import check_optional_tensors, check_tensors
 from maskspec_spec import shapes
 from maskspec_spec.conventions import Align, check_sight, first_query
 from maskspec_spec.errors import check_axes
@@ -39,7 +40,7 @@ class Sight(NamedTuple):
         first = first_query(self.q_len, self.kv_len, self.align)
         reach = self.q_len + self.kv_len
         if self.window is not None:
-            reach = min(reach, self.window - int(self.window_counts_self))
+            reach = min(self.window, 2**31) - int(self.window_counts_self)
         near = first - reach, first + reach + 1
         return near, (near[0], first + self.diagonal + 1) if self.causal else near
 
@@ -100,6 +101,8 @@ def _starts(segment_ids: Tensor) -> Tensor:
 
 def position_ids(valid: Tensor, segment_ids: Tensor | None = None) -> Tensor:
     """The count of earlier real tokens in the same document, as (B, T) int64."""
+    check_tensors(valid=valid)
+    check_optional_tensors(segment_ids=segment_ids)
     check_axes("valid", valid.shape, "B, T")
     shapes.check_layout(valid.shape, valid, segment_ids)
     earlier = _earlier_real(valid)

@@ -1,4 +1,4 @@
-"""Inputs, targets, labels and the loss."""
+"""Inputs, targets and labels."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import pad
 
+from maskspec_reference.arguments import check_optional_tensors, check_tensors, is_eager
 from maskspec_reference.masks import apply_mask
 from maskspec_spec import shapes
 from maskspec_spec.errors import SetupError, check_axes, check_count
@@ -25,11 +26,12 @@ def _check_holds(ids: Tensor, name: str, value: float) -> None:
 def _real(tokens: Tensor, pad_value: float | None) -> Tensor:
     if pad_value is None:
         return torch.ones_like(tokens, dtype=torch.bool)
+    shapes.check_pad_value(pad_value)
     _check_holds(tokens, "pad_value", pad_value)
     return ~tokens.isnan() if pad_value != pad_value else tokens != pad_value
 
 
-def _scored(valid: Tensor, segment_ids: Tensor | None) -> Tensor:
+def scored_pairs(valid: Tensor, segment_ids: Tensor | None) -> Tensor:
     scored = valid[:, :-1] & valid[:, 1:]
     return scored if segment_ids is None else scored & (segment_ids[:, :-1] == segment_ids[:, 1:])
 
@@ -45,9 +47,11 @@ def shift(
     `valid` says which tokens are real. Without it, pads are those equal to `pad_value`, which may
     be NaN, or None for no pads.
     """
+    check_tensors(tokens=tokens)
+    check_optional_tensors(valid=valid, segment_ids=segment_ids)
     check_axes("tokens", tokens.shape, "B, T")
     shapes.check_layout(tokens.shape, valid, segment_ids)
-    scored = _scored(_real(tokens, pad_value) if valid is None else valid, segment_ids)
+    scored = scored_pairs(_real(tokens, pad_value) if valid is None else valid, segment_ids)
     return apply_mask(tokens[:, :-1], scored), apply_mask(tokens[:, 1:], scored), scored
 
 
@@ -72,8 +76,14 @@ def collate(batch: Sequence[Sequence[Any]]) -> tuple[Tensor, ...]:
 
 def _zeros_for(stream: Sequence[Any], shape: tuple[int, ...]) -> tuple[Any, Any]:
     """Two arrays of the stream's kind, in a dtype that holds every row."""
-    rows: Any = stream if isinstance(stream[0], Tensor) else list(map(np.asarray, stream))
-    check_axes("each stream in batch", rows[0].shape, "T")
+    kinds = {isinstance(row, Tensor) for row in stream}
+    if len(kinds) > 1:
+        raise SetupError("a stream of batch must be tensors in every row, or in none")
+    rows: Any = stream if True in kinds else list(map(np.asarray, stream))
+    for row in rows:
+        if row.ndim != 1 or (isinstance(row, np.ndarray) and row.dtype.kind not in "biuf"):
+            found = f"{row.dtype} of shape {tuple(row.shape)}"
+            raise SetupError(f"each stream in batch must be numbers of shape (T), not {found}")
     dtypes = {row.dtype for row in rows if len(row)} or {rows[0].dtype}  # [] has none of its own.
     if isinstance(rows[0], Tensor):
         zeros: Any = partial(rows[0].new_zeros, dtype=reduce(torch.promote_types, dtypes))
@@ -87,20 +97,34 @@ def labels(
     valid: Tensor,
     pad_value: int | None = None,
     segment_ids: Tensor | None = None,
+    loss_mask: Tensor | None = None,
+    prompt_len: Tensor | None = None,
     *,
     shifted: bool = False,
     ignore_index: int = -100,
 ) -> Tensor:
     """Each scored target, and `ignore_index` elsewhere, as (B, T).
 
-    Only `valid` says what is a pad: `pad_value` is not read, since EOS often shares its id.
+    Only `valid` says what is a pad: `pad_value` is not read, since EOS often shares its id. A token
+    is a target only where `loss_mask` is True, and after its row's first `prompt_len` real tokens.
     """
+    check_tensors(tokens=tokens, valid=valid)
+    check_optional_tensors(segment_ids=segment_ids, loss_mask=loss_mask, prompt_len=prompt_len)
     check_axes("tokens", tokens.shape, "B, T")
     shapes.check_layout(tokens.shape, valid, segment_ids)
+    shapes.check_loss_mask(tokens.shape, loss_mask)
+    shapes.check_prompt_len(tokens.shape[0], prompt_len)
     _check_holds(tokens, "ignore_index", ignore_index)
     if not tokens.shape[1]:
         return tokens.clone()
-    scored = pad(_scored(valid, segment_ids), (0, 1) if shifted else (1, 0))
+    scored = scored_pairs(valid, segment_ids)
+    if loss_mask is not None:
+        scored = scored & loss_mask[:, 1:]
+    if prompt_len is not None:
+        if is_eager(prompt_len) and prompt_len.is_cpu and min(prompt_len.tolist(), default=0) < 0:
+            raise SetupError(f"prompt_len must be at least 0, not {int(prompt_len.min())}")
+        scored = scored & (valid.cumsum(1)[:, 1:] > prompt_len[:, None])
+    scored = pad(scored, (0, 1) if shifted else (1, 0))
     return torch.where(scored, tokens.roll(-1, 1) if shifted else tokens, ignore_index)
 
 
@@ -108,6 +132,7 @@ def shift_right(
     labels: Tensor, start_id: int, pad_value: int, *, ignore_index: int = -100
 ) -> Tensor:
     """Decoder inputs: the start id, then each label but the last, with pads for ignored ones."""
+    check_tensors(labels=labels)
     check_axes("labels", labels.shape, "B, T")
     shapes.check_ids(start_id=start_id, pad_value=pad_value)
     _check_holds(labels, "start_id", start_id)
@@ -119,37 +144,9 @@ def shift_right(
     return inputs
 
 
-def loss(
-    logits: Tensor,
-    labels: Tensor,
-    total_targets: int | Tensor | None = None,
-    *,
-    shifted: bool = False,
-    ignore_index: int = -100,
-) -> Tensor:
-    """Cross-entropy summed over the scored targets, over their count or `total_targets`.
-
-    With no targets it is 0. Half-precision logits are scored in float32.
-    """
-    shapes.check_loss(logits, labels)
-    # Moving the labels spares a copy of the logits.
-    targets = labels if shifted else pad(labels, (0, 1), value=ignore_index)[:, 1:]
-    scores = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
-    summed = cross_entropy(
-        scores, targets.flatten().long(), ignore_index=ignore_index, reduction="sum"
-    )
-    if total_targets is None:
-        total_targets = (targets != ignore_index).sum()
-    if isinstance(total_targets, Tensor):
-        return summed / total_targets.clamp(min=1)
-    check_count(
-        "total_targets", total_targets, int(not total_targets and (targets != ignore_index).any())
-    )
-    return summed / max(total_targets, 1)
-
-
 def windows(tokens: Tensor, width: int) -> list[Tensor]:
     """Pieces of at most `width` tokens. Each starts on the last token of the one before."""
+    check_tensors(tokens=tokens)
     check_axes("tokens", tokens.shape, "T")
     check_count("width", width, 2)
     whole = max(len(tokens) - 1, 0) // (width - 1)

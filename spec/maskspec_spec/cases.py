@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from maskspec_spec.axes import Axes, inputs_as_given
 from maskspec_spec.floats import Array
 
 Layout = Literal["contiguous", "transposed", "strided"]
@@ -24,6 +25,12 @@ class Case:
     gradients: bool = False
     either: bool = False
     """The subject's `mask` is left out and `causal` is not declared: causal or two-way is right."""
+    axes: Axes = "BHLD"
+    """How `arguments` lays out q, k and v, which `inputs` always holds as (B, H, L, D)."""
+    mode: str | None = None
+    """What the subject's torch modules are set to, if it has any: "eval", "train" or "as_found"."""
+    dropout: bool = False
+    """Whether the modules keep their dropout. Values can be compared only without it."""
 
     def __getitem__(self, name: str) -> Any:
         """An input, or None if the case has none of that name."""
@@ -32,7 +39,12 @@ class Case:
     @property
     def arguments(self) -> dict[str, Any]:
         """The inputs that the subject is given."""
-        return {name: value for name, value in self.inputs.items() if name not in self.withheld}
+        given = inputs_as_given(self.inputs, self.axes)
+        return {name: value for name, value in given.items() if name not in self.withheld}
+
+    @property
+    def has_grouped_heads(self) -> bool:
+        return "k" in self.inputs and self["k"].shape[1] < self["q"].shape[1]
 
     def passes(self, name: str) -> bool:
         return name in self.inputs and name not in self.withheld
@@ -56,7 +68,9 @@ class Outcome:
     edited: Callable[[], AbstractContextManager[object]]
     """Overwrite the results in place for a while, as a careless caller might."""
     gradients: Callable[[Array], dict[str, Array]]
-    """From a cotangent to each floating input's gradient. Raises NoEvidence if they are off."""
+    """From a cotangent to each floating input's gradient, once. Raises NoEvidence if off."""
+    dropout_removed: bool = False
+    """The subject has dropout, which this call left out."""
 
 
 @dataclass

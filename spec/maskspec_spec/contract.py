@@ -50,6 +50,8 @@ class Contract:
     differentiable: tuple[str, ...] = ()
     """The inputs that have gradients. A contract with any is compared within a tolerance."""
     may_return_views: bool = False
+    may_be_wider: bool = False
+    """Whether the results may have further columns of padding, as many in each."""
 
     @property
     def name(self) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from maskspec_spec import oracle
 from maskspec_spec.cases import Case
 from maskspec_spec.contract import CONTRACTS, Answer, Contract, Shapes, contract_named, register
+from maskspec_spec.floats import epsilon
 from maskspec_spec.oracle.masks import visible_in
 from maskspec_spec.sight import expected_sight, mask_values
 from maskspec_spec.trial import Trial
@@ -15,6 +16,7 @@ __all__ = ["CONTRACTS", "contract_named"]
 
 FORM = ("form", "fill")
 SIGHT = ("causal", "diagonal", "align", "window_counts_self")
+HEADS = ("heads", "key_heads", "grouped_heads", "head_size")
 LABELS = ("shifted", "ignore_index")
 
 
@@ -34,6 +36,14 @@ def _mask_shapes(case: Case) -> Shapes:
 def _shift_shapes(case: Case) -> Shapes:
     rows, length = case["tokens"].shape
     return dict.fromkeys(("inputs", "targets", "mask"), (rows, length - 1))
+
+
+def _output_shape(case: Case) -> Shapes:
+    return {"output": case.arguments["q"].shape}
+
+
+def _attention_lengths(case: Case) -> tuple[int, int]:
+    return case["q"].shape[2], case["k"].shape[2]
 
 
 def _row_lengths(case: Case) -> tuple[int, ...]:
@@ -58,6 +68,18 @@ def _attention_answers(trial: Trial) -> list[Answer]:
     sight = expected_sight(trial)
     judged = sight.real_queries & ~(sight.empty_rows & (trial.options.empty_rows == "any"))
     return [Answer(trial.expected[0], judged, trial.tolerance * np.abs(trial.case["v"]).max())]
+
+
+def _collate_answers(trial: Trial) -> list[Answer]:
+    more = trial.result.shape[1] - trial.expected[0].shape[1]
+    return [Answer(np.pad(part, ((0, 0), (0, more)))) for part in trial.expected]
+
+
+def _logprob_answers(trial: Trial) -> list[Answer]:
+    # A logit less its row's logsumexp is off by the rounding of the largest logit.
+    rounding = epsilon(trial.case.dtypes["logits"]) * np.abs(trial.case["logits"]).max()
+    within = trial.tolerance * (np.abs(trial.expected[0]).max(initial=0) + 0.1) + rounding
+    return [Answer(trial.expected[0], True, float(within))]
 
 
 def _label_answers(trial: Trial) -> list[Answer]:
@@ -108,21 +130,24 @@ register(
     ),
     Contract(
         oracle.collate,
-        "all inputs, all targets and the mask, for a list of rows that are tuples of streams",
+        "all inputs, all targets and the mask, for a list of rows that are tuples of streams; "
+        "they may be padded wider than the longest row",
         required=("batch",),
         limits=("streams", "vocabulary"),
         lengths=_row_lengths,
         shapes=_collate_shapes,
+        answers=_collate_answers,
+        may_be_wider=True,
         many=True,
         grouped=True,
         arrays="numpy",
     ),
     Contract(
         oracle.attention_mask,
-        "a (q, kv), (B, q, kv) or (B, 1, q, kv) mask",
+        "a (q, kv), (B, q, kv) or (B, 1, q, kv) mask, or a BlockMask",
         required=("q_len", "kv_len"),
         optional=("window", "chunk", "prefix_len", "valid", "segment_ids", "dtype", "device"),
-        conventions=(*FORM, *SIGHT),
+        conventions=(*FORM, *SIGHT, "see"),
         limits=("pad_side", "window", "chunk", "prefix_len"),
         lengths=lambda case: (case["q_len"], case["kv_len"]),
         shapes=_mask_shapes,
@@ -134,10 +159,22 @@ register(
         "(B, H, Lq, D), with scores scaled by D^-0.5; `mask` is (B, 1, Lq, Lk)",
         required=("q", "k", "v"),
         optional=("mask", "window", "valid", "segment_ids"),
-        conventions=(*FORM, *SIGHT),
-        limits=("empty_rows", "pad_side", "window", "heads", "head_size", "gradients"),
-        lengths=lambda case: (case["q"].shape[2], case["k"].shape[2]),
-        shapes=_like("q", "output"),
+        conventions=(*FORM, *SIGHT, "see", "axes"),
+        limits=("exact", "empty_rows", "pad_side", "window", *HEADS, "gradients"),
+        lengths=_attention_lengths,
+        shapes=_output_shape,
+        answers=_attention_answers,
+        differentiable=("q", "k", "v"),
+    ),
+    Contract(
+        oracle.varlen_attention,
+        "(N, H, D): `attention` within each document, for (N, H, D) inputs and int32 offsets",
+        required=("q", "k", "v", "cu_seqlens"),
+        optional=("window",),
+        conventions=("causal", "window_counts_self"),
+        limits=("exact", "window", *HEADS, "gradients"),
+        lengths=_attention_lengths,
+        shapes=_output_shape,
         answers=_attention_answers,
         differentiable=("q", "k", "v"),
     ),
@@ -155,7 +192,7 @@ register(
         oracle.labels,
         "(B, T): each scored target, and `ignore_index` elsewhere",
         required=("tokens", "valid"),
-        optional=("pad_value", "segment_ids"),
+        optional=("pad_value", "segment_ids", "loss_mask", "prompt_len"),
         conventions=LABELS,
         limits=("pad_side", "vocabulary", "pad_value"),
         lengths=_steps("tokens"),
@@ -175,12 +212,23 @@ register(
         oracle.loss,
         "cross-entropy summed over scored targets, over their count or `total_targets`",
         required=("logits", "labels"),
-        optional=("total_targets",),
+        optional=("total_targets", "loss_mask"),
         conventions=LABELS,
-        limits=("vocabulary", "gradients"),
+        limits=("exact", "vocabulary", "gradients"),
         lengths=_steps("labels"),
         shapes=lambda case: {"loss": ()},
         answers=_loss_answers,
+        differentiable=("logits",),
+    ),
+    Contract(
+        oracle.token_logprobs,
+        "(B, T-1): the log-probability of token t + 1 under logits t, and 0 where it is not scored",
+        required=("logits", "tokens"),
+        optional=("valid", "loss_mask", "segment_ids"),
+        limits=("pad_side", "vocabulary", "gradients"),
+        lengths=_steps("tokens"),
+        shapes=lambda case: {"result": _shift_shapes(case)["targets"]},
+        answers=_logprob_answers,
         differentiable=("logits",),
     ),
     Contract(

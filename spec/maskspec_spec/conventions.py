@@ -1,11 +1,12 @@
 """What a subject declares: the conventions it follows and the limits it has."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
+from maskspec_spec.axes import HeadAxes
 from maskspec_spec.errors import SetupError, check_choice, check_count, unknown
 from maskspec_spec.floats import FLOATS, lowest
 
@@ -13,7 +14,10 @@ Form = Literal["additive", "keep", "block"]
 Fill = float | Literal["min"]
 Align = Literal["bottom_right", "top_left", "square"]
 PadSide = Literal["any", "right", "left", "none", "anywhere"]
+SightRule = Callable[[Any, Any], Any]
+"""`rule(query, key)` says who sees whom. Both are arrays of positions among the keys."""
 
+HEAD_AXES = get_args(HeadAxes)
 DIAGONALS = (0, -1)
 FORMS = get_args(Form)
 ALIGNS = get_args(Align)
@@ -43,6 +47,11 @@ class Options:
         "bottom_right", "bottom_right (as a cache needs), top_left, or square (equal lengths only)"
     )
     window_counts_self: bool = _option(True, "a window of w shows w tokens; False: w + 1")
+    see: SightRule | None = _option(None, "a rule(query, key) that replaces the causal rule")
+    axes: HeadAxes = _option("BHLD", "the order of the axes of q, k, v and the output, or BLHD")
+    exact: bool = _option(
+        True, "False for its own bias, cap, smoothing or rounding: values are then not compared"
+    )
     empty_rows: Literal["zero", "any"] = _option(
         "zero", "zero: a query with no key gives output and gradient 0; any: not judged"
     )
@@ -60,6 +69,8 @@ class Options:
         None, "ids stay below this (4 or more); left out, they reach 2**20"
     )
     heads: int | None = _option(None, "the only number of heads that the subject takes")
+    key_heads: int | None = _option(None, "the only number of key heads that the subject takes")
+    grouped_heads: bool = _option(True, "False: never give fewer key heads than query heads")
     head_size: int | None = _option(None, "the only head size that the subject takes")
     streams: int = _option(2, "how many arrays each row of a batch holds")
     gradients: bool = _option(True, "False for a subject that has no backward pass")
@@ -79,11 +90,13 @@ class Options:
             self.window,
             self.chunk,
             self.prefix_len,
+            self.see,
         )
+        check_choice("axes", self.axes, HEAD_AXES)
         check_choice("causal", self.causal, (True, False, None))
         check_choice("empty_rows", self.empty_rows, ("zero", "any"))
         check_choice("pad_side", self.pad_side, PAD_SIDES)
-        for name in ("window_counts_self", "shifted", "gradients"):
+        for name in ("window_counts_self", "shifted", "gradients", "exact", "grouped_heads"):
             check_choice(name, getattr(self, name), (True, False))
         if not isinstance(self.ignore_index, Integral):
             raise SetupError(f"ignore_index must be a whole number, not {self.ignore_index!r}")
@@ -91,10 +104,14 @@ class Options:
         if not (pad is None or isinstance(pad, Integral) or pad != pad):
             raise SetupError(f"pad_value must be a whole number or NaN, not {pad!r}")
         check_count("streams", self.streams, 1)
-        least = {"min_length": 0, "vocabulary": 4, "heads": 1, "head_size": 1}
+        least = {"min_length": 0, "vocabulary": 4, "heads": 1, "key_heads": 1, "head_size": 1}
         for name, bound in (least | {"max_length": self.min_length or 1}).items():
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), bound)
+        if self.key_heads and self.heads and self.heads % self.key_heads:
+            raise SetupError(f"key_heads={self.key_heads} must divide heads={self.heads}")
+        if self.key_heads and not self.grouped_heads:
+            raise SetupError("key_heads contradicts grouped_heads=False: declare heads instead")
 
     def allows_length(self, length: int) -> bool:
         return (self.min_length or 0) <= length <= (self.max_length or length)
@@ -131,6 +148,7 @@ def check_sight(
     window: int | None = None,
     chunk: int | None = None,
     prefix_len: int | None = None,
+    see: SightRule | None = None,
 ) -> None:
     check_choice("causal", causal, (True, False))
     check_choice("diagonal", diagonal, DIAGONALS)
@@ -141,10 +159,37 @@ def check_sight(
         check_count("chunk", chunk, 1)
     if prefix_len is not None:
         check_count("prefix_len", prefix_len)
+    if see is not None and not callable(see):
+        raise SetupError(
+            f"see must be a rule, such as lambda query, key: key <= query, not {see!r}"
+        )
+    if see is not None and (diagonal or not causal):
+        raise SetupError("see replaces the causal rule: leave out causal and diagonal")
     if not causal and diagonal:
         raise SetupError("diagonal=-1 contradicts causal=False: a two-way mask has no diagonal")
     if not causal and prefix_len:
         raise SetupError("prefix_len contradicts causal=False: every token is two-way already")
+
+
+def rule_applied(see: SightRule, query: Any, key: Any) -> Any:
+    """What a rule answers for a column of queries and a row of keys, in NumPy or in torch."""
+    shape = query.shape[0], key.shape[1]
+    try:
+        allowed = see(query, key)
+    except Exception as error:
+        raise SetupError(
+            f"see raised {type(error).__name__}: {error}, for {shape[0]} queries and {shape[1]} "
+            "keys: it is given arrays, so use & and | for and and or. "
+            "If it reads a table, declare max_length"
+        ) from error
+    dtype = str(getattr(allowed, "dtype", type(allowed).__name__)).removeprefix("torch.")
+    sizes = tuple(getattr(allowed, "shape", ()))
+    fits = all(have in (1, want) for have, want in zip(sizes[::-1], shape[::-1], strict=False))
+    if dtype != "bool" or len(sizes) > 2 or not fits:
+        raise SetupError(
+            f"see gave {dtype} of shape {sizes}: it must give booleans that broadcast to {shape}"
+        )
+    return allowed
 
 
 def first_query(q_len: int, kv_len: int, align: Align) -> int:

@@ -5,7 +5,6 @@ from difflib import get_close_matches
 from typing import Any
 
 MAX_DENSE_CELLS = 2**32
-_NOT_COUNTS = (type(None), bool, float, str, list, tuple)
 
 
 class SetupError(ValueError):
@@ -24,9 +23,16 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise SetupError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+def _is_whole(value: Any) -> bool:
+    """A NumPy integer, a symbolic size or a tensor of one integer will do."""
+    if hasattr(value, "dtype"):
+        return "int" in str(value.dtype) and value.ndim == 0
+    return hasattr(value, "__index__") and not isinstance(value, bool)
+
+
 def check_count(name: str, value: Any, least: int = 0) -> None:
     # Not `operator.index`: it would pin a symbolic size under torch.compile.
-    if isinstance(value, _NOT_COUNTS) or value < least:
+    if (type(value) is not int and not _is_whole(value)) or value < least:
         raise SetupError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 

@@ -22,6 +22,11 @@ def lowest(dtype: str) -> float:
     return -(2 - 2.0**-7) * 2.0**127 if dtype == "bfloat16" else float(np.finfo(dtype).min)
 
 
+def smallest(dtype: str) -> float:
+    """The step between numbers near 0. Only float16's is large enough to matter."""
+    return float(np.finfo(carrier(dtype)).smallest_subnormal)
+
+
 def carrier(dtype: str) -> str:
     """The NumPy dtype that holds values of `dtype`."""
     return "float32" if dtype == "bfloat16" else dtype

@@ -134,8 +134,16 @@ class Violation(Exception):
         """The call that gave no usable result, which may be one that a law derived."""
 
 
+class Raised(Violation):
+    """The subject gave no result, but an error."""
+
+
 class NoEvidence(Exception):
     """This case says nothing about this law, for the reason given."""
+
+
+class Refused(NoEvidence):
+    """An adapter says that its subject does not take this input, which is then left out."""
 
 
 class Unsure(NoEvidence):

@@ -1,14 +1,45 @@
 """The shapes that each contract accepts. The oracle and the reference refuse the same inputs."""
 
 from collections.abc import Sequence, Sized
+from itertools import pairwise
 from typing import Any
 
-from maskspec_spec.errors import SetupError, check_axes, check_shape
+from maskspec_spec.conventions import HEAD_AXES
+from maskspec_spec.errors import SetupError, check_axes, check_choice, check_shape
 
 
 def check_flags(name: str, flags: Any) -> None:
     if str(flags.dtype).removeprefix("torch.") != "bool":
         raise SetupError(f"{name} must be bool, not {flags.dtype}: convert it first")
+
+
+def check_whole(name: str, numbers: Any) -> None:
+    if "int" not in str(numbers.dtype):
+        raise SetupError(f"{name} must be whole numbers, not {numbers.dtype}")
+
+
+def check_floating(name: str, numbers: Any) -> None:
+    if "float" not in str(numbers.dtype):
+        raise SetupError(f"{name} must have a floating dtype, not {numbers.dtype}")
+
+
+def check_loss_mask(shape: Sequence[int], loss_mask: Any) -> None:
+    if loss_mask is not None:
+        check_shape("loss_mask", loss_mask.shape, shape)
+        check_flags("loss_mask", loss_mask)
+
+
+def check_prompt_len(rows: int, prompt_len: Any) -> None:
+    if prompt_len is not None:
+        check_shape("prompt_len", prompt_len.shape, (rows,))
+        check_whole("prompt_len", prompt_len)
+
+
+def check_offsets(offsets: Sequence[int], total: int) -> None:
+    rises = all(start < stop for start, stop in pairwise(offsets))
+    if not (offsets and rises and offsets[0] == 0 and offsets[-1] == total):
+        shown = ", ".join(map(str, offsets[:20])) + (", ..." if len(offsets) > 20 else "")
+        raise SetupError(f"cu_seqlens must rise from 0 to {total}, the length of q, not [{shown}]")
 
 
 def check_layout(shape: Sequence[int], valid: Any, segment_ids: Any) -> None:
@@ -38,13 +69,33 @@ def check_mask_dtype(name: str, dtype: object, form: str) -> None:
         raise SetupError(f"{name} has dtype {dtype}, which does not fit form={form!r}: {mend}")
 
 
-def check_attention(q: Any, k: Any, v: Any, mask: Any, valid: Any, segment_ids: Any) -> None:
+def check_key_heads(heads: int, key_heads: int) -> None:
+    if key_heads != heads and (not key_heads or heads % key_heads):
+        raise SetupError(f"k has {key_heads} key heads, which must divide the {heads} heads of q")
+
+
+def check_varlen(q: Any, k: Any, v: Any, cu_seqlens: Any) -> None:
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_axes(name, tensor.shape, "B, H, L, D")
-    rows, heads, q_len, head_size = q.shape
-    kv_len = k.shape[2]
-    check_shape("k", k.shape, (rows, heads, kv_len, head_size))
-    check_shape("v", v.shape, (rows, heads, kv_len, v.shape[3]))
+        check_axes(name, tensor.shape, "N, H, D")
+    check_key_heads(q.shape[1], k.shape[1])
+    check_shape("k", k.shape, (q.shape[0], k.shape[1], q.shape[2]))
+    check_shape("v", v.shape, (*k.shape[:2], v.shape[2]))
+    check_axes("cu_seqlens", cu_seqlens.shape, "documents + 1")
+    check_whole("cu_seqlens", cu_seqlens)
+
+
+def check_attention(
+    q: Any, k: Any, v: Any, mask: Any, valid: Any, segment_ids: Any, axes: str
+) -> None:
+    check_choice("axes", axes, HEAD_AXES)
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_axes(name, tensor.shape, ", ".join(axes))
+    head_axis, step_axis = (1, 2) if axes == "BHLD" else (2, 1)
+    rows, heads = q.shape[0], q.shape[head_axis]
+    q_len, kv_len = q.shape[step_axis], k.shape[step_axis]
+    check_key_heads(heads, k.shape[head_axis])
+    check_shape("k", k.shape, (rows, *k.shape[1:3], q.shape[3]))
+    check_shape("v", v.shape, (*k.shape[:3], v.shape[3]))
     check_layout((rows, kv_len), valid, segment_ids)
     if mask is not None:
         # A mask of three axes is (B, Lq, Lk), as attention_mask gives it: never one per head.
@@ -57,24 +108,45 @@ def check_attention(q: Any, k: Any, v: Any, mask: Any, valid: Any, segment_ids: 
             raise SetupError(f"mask of shape {tuple(mask.shape)} does not broadcast to {full}")
 
 
-def check_loss(logits: Any, labels: Any) -> None:
+def check_loss(logits: Any, name: str, ids: Any, loss_mask: Any) -> None:
+    """`ids`, which go by `name`, are the labels or tokens that line up with the logits."""
     check_axes("logits", logits.shape, "B, T, V")
-    check_shape("labels", labels.shape, logits.shape[:2])
-    if "int" not in str(labels.dtype):
-        raise SetupError(f"labels must be whole numbers, not {labels.dtype}")
+    check_floating("logits", logits)
+    check_shape(name, ids.shape, logits.shape[:2])
+    check_whole(name, ids)
+    check_loss_mask(ids.shape, loss_mask)
+
+
+def check_classes(name: str, ids: Any, classes: int) -> None:
+    """`ids` are those that are scored."""
+    if len(ids) and not 0 <= ids.min() <= ids.max() < classes:
+        raise SetupError(
+            f"scored {name} must be from 0 to {classes - 1}, the classes of logits, "
+            f"but run from {int(ids.min())} to {int(ids.max())}"
+        )
 
 
 def check_ids(**ids: object) -> None:
     for name, value in ids.items():
-        if isinstance(value, (type(None), float, str)):
+        if not hasattr(value, "__index__"):
             raise SetupError(f"{name} must be a whole number, not {value!r}")
+
+
+def check_pad_value(pad_value: Any) -> None:
+    if not (pad_value is None or hasattr(pad_value, "__float__")):
+        raise SetupError(f"pad_value must be a number or None, not {pad_value!r}")
 
 
 def row_lengths(batch: Sequence[Sequence[Sized]]) -> list[int]:
     """The length of each row of a ragged batch, whose streams must agree."""
-    if not len(batch) or not len(batch[0]):
+    try:
+        lengths = [list(map(len, row)) for row in batch]
+    except TypeError as error:
+        raise SetupError(
+            f"batch must be a list of rows, each a tuple of streams: {error}"
+        ) from None
+    if not lengths or not lengths[0]:
         raise SetupError("batch must hold at least one row of at least one stream")
-    lengths = [list(map(len, row)) for row in batch]
     for number, row in enumerate(lengths):
         if len(row) != len(lengths[0]):
             raise SetupError(

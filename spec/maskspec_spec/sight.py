@@ -1,17 +1,14 @@
-"""Who should see whom in a trial, and who does: read from a mask, or recovered from a kernel."""
+"""Who should see whom in a trial."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
 from maskspec_spec.conventions import fill_value, first_query, holds_fill
-from maskspec_spec.floats import Array, Bools, rounded
+from maskspec_spec.floats import Bools, rounded
 from maskspec_spec.oracle.masks import position_ids, sight_rules, visible_in
 from maskspec_spec.trial import Trial, once
-
-_WIDEST_PROBE = 64
-_MOST_PROBES = 5
 
 
 @dataclass(frozen=True)
@@ -42,8 +39,7 @@ def expected_sight(trial: Trial) -> Sight:
         q_len,
         kv_len,
         *(case[name] for name in ("window", "chunk", "prefix_len", "valid", "segment_ids")),
-        causal=trial.causal,
-        diagonal=options.diagonal if trial.causal else 0,
+        **trial.sight,
         align=options.align,
         window_counts_self=options.window_counts_self,
     )
@@ -62,47 +58,6 @@ def expected_sight(trial: Trial) -> Sight:
         prefix = position_ids(rows, case["segment_ids"])[:, None, None] < case["prefix_len"]
         judged = judged & (~prefix | reduce(np.logical_and, limits))
     return Sight(rules, visible, real_queries, judged)
-
-
-@once
-def recovered_weights(trial: Trial) -> tuple[Array, Bools]:
-    """The weights that a kernel applies when all scores are equal, and the keys probed.
-
-    With one-hot values, each output is a row of weights. A call shows as many keys as a head is
-    wide, so of a long sequence the first keys, the last and some between are probed.
-    """
-    case = trial.case
-    rows, heads, q_len, _ = case["q"].shape
-    kv_len = case["k"].shape[2]
-    width = trial.options.head_size or min(-(-kv_len // 8) * 8, _WIDEST_PROBE)
-    weights = np.zeros((rows, heads, q_len, kv_len), np.float32)
-    probed = np.zeros(kv_len, bool)
-    q, k = (np.zeros((rows, heads, length, width), case["v"].dtype) for length in (q_len, kv_len))
-    keys, room = (
-        np.arange(kv_len),
-        width * (_MOST_PROBES if kv_len < 1000 else min(_MOST_PROBES, -(-_WIDEST_PROBE // width))),
-    )
-    if kv_len > room:
-        end = max(room // 4, 1)
-        keys = np.unique([*keys[:end], *keys[-end:], *keys[:: kv_len // (2 * end) + 1]])
-    for start in range(0, len(keys), width):
-        shown, v = keys[start : start + width], k.copy()
-        v[:, :, shown, range(len(shown))] = 1
-        weights[..., shown] = replace(trial, case=case.but(q=q, k=k, v=v)).result[..., : len(shown)]
-    probed[keys] = True
-    return weights, probed
-
-
-@once
-def received_sight(trial: Trial) -> tuple[Bools, Bools]:
-    """Who sees whom in the subject, and which of those cells are judged."""
-    sight = expected_sight(trial)
-    if trial.case["q"] is None:
-        seen = visible_in(trial.result, trial.options.form)
-        return seen[None, None] if seen.ndim == 2 else seen, sight.judged
-    weights, probed = recovered_weights(trial)
-    # Empty rows and NaN have laws of their own.
-    return weights != 0, sight.judged & probed & ~sight.empty_rows & ~np.isnan(weights)
 
 
 def mask_values(trial: Trial, dtype: str) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """Every threshold that a verdict rests on, with its reason. Errors are relative."""
 
+from maskspec_spec.conventions import NEGATIVE_INFINITY, Fill
 from maskspec_spec.floats import epsilon
 
 
@@ -9,6 +10,21 @@ def softmax_error(dtype: str) -> float:
     float64 gets no less than float32, because many kernels take their softmax in float32.
     """
     return max(8 * epsilon(dtype), 1e-4)
+
+
+def coarse_softmax_error(precision: str, largest_score: float) -> float:
+    """The same for a kernel that rounds its inputs. A score's error then grows with the score."""
+    return softmax_error(precision) * max(1, min(largest_score, LARGE_SCORE) / 8)
+
+
+def largest_product(dtype: str, head_size: int, fill: Fill) -> float:
+    """The largest product of a query and a key that a kernel is given.
+
+    Trained scores reach 1e5. A plain float16 kernel overflows past 65504, and a declared fill is
+    trusted only well above itself.
+    """
+    product: float = 2.4e4 if dtype == "float16" else 1e5 * head_size**0.5
+    return product if fill in ("min", NEGATIVE_INFINITY) else min(product, -float(fill) / 8)
 
 
 def rounding_floor(dtype: str, *, reshaped: bool = False, moved: bool = False) -> float:

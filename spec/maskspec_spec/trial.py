@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from maskspec_spec.axes import as_judged, inputs_as_given
 from maskspec_spec.cases import Case, Outcome, Subject
 from maskspec_spec.contract import Contract
 from maskspec_spec.conventions import Options
@@ -26,6 +27,8 @@ class Trial:
     options: Options
     subject: Subject
     case: Case
+    coarse_error: float = 0
+    """The relative error that is allowed once the subject is seen to round below its dtype."""
     memo: dict[object, Any] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -58,34 +61,44 @@ class Trial:
         return self.subject.causal_without_mask is not False
 
     def _looks_causal(self) -> bool | None:
-        """By its means of values that rise by step. None if this case cannot tell."""
-        zeros = np.zeros_like(self.case["v"])
-        rising = zeros + (np.arange(self.size, dtype=zeros.dtype) / self.size)[:, None]
-        probe = replace(self.case.but(q=zeros, k=zeros, v=rising), either=False)
-        received = replace(self, case=probe).result
+        """By whether early queries take from late values. None if this case cannot tell."""
+        q, zeros = np.zeros_like(self.case["q"]), np.zeros_like(self.case["v"])
+        late = zeros + (np.arange(self.size) >= self.size // 2)[:, None]
+        probe = replace(self.case.but(q=q, k=zeros, v=late), either=False)
         real = True if probe["valid"] is None else probe["valid"][:, None, :, None]
         causal, two_way = (
-            np.nansum(real * abs(received - replace(self, case=probe, options=way).expected[0]))
+            replace(self, case=probe, options=way).expected[0] != 0
             for way in (self.options, replace(self.options, causal=False, diagonal=0))
         )
-        return None if causal == two_way else bool(causal < two_way)
+        telling = replace(self, case=probe).result[real & two_way & ~causal]
+        return bool(np.mean(np.abs(telling) > 0) < 0.5) if len(telling) else None
+
+    @property
+    def sight(self) -> dict[str, Any]:
+        """The conventions that stand for the causal rule in this case."""
+        if self.causal:
+            return {"causal": True, "diagonal": self.options.diagonal, "see": self.options.see}
+        return {"causal": False, "diagonal": 0, "see": None}
 
     @property
     def tolerance(self) -> float:
         """The relative error that the case's least exact dtype allows a softmax."""
-        return max(map(softmax_error, self.case.dtypes.values()))
+        return max(self.coarse_error, *map(softmax_error, self.case.dtypes.values()))
 
     @cached_property
     def expected(self) -> tuple[Array, ...]:
         """The oracle's results."""
-        inputs = {name: value for name, value in self.case.inputs.items() if name != "device"}
+        inputs = inputs_as_given(self.case.inputs, self.case.axes)
+        inputs.pop("device", None)
         if "dtype" in inputs:
             inputs["dtype"] = carrier(inputs["dtype"])
         declared = {name: getattr(self.options, name) for name in self.contract.conventions}
         if "causal" in declared:
-            declared |= {"causal": True} if self.causal else {"causal": False, "diagonal": 0}
+            declared |= {name: value for name, value in self.sight.items() if name in declared}
         answer: Any = self.contract.oracle(**inputs, **declared)
-        return tuple(answer) if self.contract.many else (np.asarray(answer),)
+        if self.contract.many:
+            return tuple(answer)
+        return (as_judged(np.asarray(answer), self.case.axes),)
 
     def read(self, outcome: Outcome) -> tuple[Array, ...]:
         results = outcome.results()
@@ -98,7 +111,20 @@ class Trial:
         if len(results) != len(shapes):
             names = ", ".join(shapes)
             raise Violation(f"returned {len(results)} results, expected {len(shapes)}: {names}")
-        return tuple(map(self._shaped, results, shapes, shapes.values()))
+        if self.contract.may_be_wider and results[0].ndim == 2:
+            width = results[0].shape[1]
+            shapes = {name: (rows, max(least, width)) for name, (rows, least) in shapes.items()}
+        shaped = map(self._shaped, results, shapes, shapes.values())
+        return tuple(as_judged(result, self.case.axes) for result in shaped)
+
+    def with_dropout(self) -> "Trial":
+        """The same call of the unaltered subject."""
+        if not self.outcome.dropout_removed:
+            return self
+        return replace(self, case=replace(self.case, dropout=True))
+
+    def require_exact(self) -> None:
+        require(self.options.exact, "exact is False")
 
     def on(self, case: Case) -> "Trial":
         """The same subject on a related case, if the subject's limits allow that case."""

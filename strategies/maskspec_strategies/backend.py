@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar
 from functools import lru_cache
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from hypothesis import Phase, Verbosity, currently_in_test_context, find, settings
 from hypothesis import strategies as st
@@ -88,6 +88,13 @@ def built(draw: st.DrawFn, build: Callable[[Pick], T], any_size: bool = False) -
     return made, case
 
 
+class _Unprinted(Generic[T]):
+    """Keeps Hypothesis from writing out a large case, which takes long and makes it warn."""
+
+    def __init__(self, drawn: Drawn[T]) -> None:
+        self.drawn = drawn
+
+
 def _find(
     build: Callable[[Pick], T], edges: Sequence[Edge], seed: int, test: Callable[[Drawn[T]], bool]
 ) -> Drawn[T] | None:
@@ -104,7 +111,10 @@ def _find(
             verbosity=Verbosity.quiet,
         )
         with suppress(NoSuchExample):
-            return find(built(build, any_size=True), test, settings=options, random=Random(seed))
+            strategy = built(build, any_size=True).map(_Unprinted)
+            return find(
+                strategy, lambda held: test(held.drawn), settings=options, random=Random(seed)
+            ).drawn
         return None
 
     if not currently_in_test_context():

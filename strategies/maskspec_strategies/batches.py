@@ -10,6 +10,7 @@ from maskspec_strategies.picking import EDGE_SIZES, Edge, Pick
 
 VOCABULARY = 2**20 + 1
 ID_KINDS = ("counting", "from zero", "wide", "repeating", "colliding")
+LOSS_MASKS = ("all", "none", "completion", "turns", "random")
 LONGEST = max(EDGE_SIZES)
 
 PADDINGS: tuple[Edge, ...] = (
@@ -22,6 +23,10 @@ PADDINGS: tuple[Edge, ...] = (
     {"rows": 2, "left": (0, LONGEST), "right": (0, LONGEST)},
 )
 UNEVEN: Edge = {"rows": 2, "left": (0, 3), "right": (0, 2)}
+MANY_ROWS: list[Edge] = [
+    {"rows": rows, "length": 6, "left": (0, 1, 2), "right": (0, 2, 0, 1, 1)} for rows in (9, 17, 33)
+]
+"""Past the usual sizes of a micro-batch. Rows that lie 8, 16 or 32 apart have other pads."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ def length(
 
 
 def row_count(pick: Pick) -> int:
-    return pick.integer("rows", 1, 4)
+    return pick.integer("rows", 1, 4, 33)
 
 
 def validity(pick: Pick, options: Options, rows: int, steps: int, prefix: str = "") -> Bools:
@@ -120,9 +125,28 @@ def padded(
     return PaddedBatch(np.where(valid, tokens, pad_value), valid, pad_value)
 
 
-def ragged(pick: Pick, options: Options) -> list[tuple[Array, ...]]:
-    """Rows of `options.streams` equally long arrays. A row is empty only if `min_length` is 0."""
+def loss_mask(pick: Pick, shape: tuple[int, ...]) -> Bools:
+    """The tokens to predict: each row's end, several turns, all or none. Pads may be among them."""
+    kind = pick.choice("loss_mask", LOSS_MASKS)
+    row, step = np.indices(shape)
+    if kind == "completion":
+        starts = [pick.integer("completion", 0, shape[1], LONGEST) for _ in range(shape[0])]
+        return np.asarray(step >= np.array(starts)[:, None])
+    if kind == "random":
+        return pick.generator().random(shape) < 0.6
+    return (step + row) % 4 >= 2 if kind == "turns" else np.full(shape, kind == "all")
+
+
+def ragged(pick: Pick, options: Options, later_dtype: str = "int64") -> list[tuple[Array, ...]]:
+    """Rows of `options.streams` equally long arrays. A row is empty only if `min_length` is 0.
+
+    The first stream holds ids. The others may hold fractions, as scores and times do.
+    """
     least = 1 if options.min_length is None else 0
     lengths = [length(pick, options, least) for _ in range(row_count(pick))]
     streams = ids(pick, options, (options.streams, sum(lengths)))
-    return [tuple(row.copy()) for row in np.split(streams, np.cumsum(lengths)[:-1], axis=1)]
+    later = (
+        streams[1:] if later_dtype == "int64" else (streams[1:] % 251 + 0.25).astype(later_dtype)
+    )
+    pieces = [np.split(stream, np.cumsum(lengths)[:-1]) for stream in (streams[0], *later)]
+    return [tuple(piece.copy() for piece in row) for row in zip(*pieces, strict=True)]

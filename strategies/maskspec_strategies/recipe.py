@@ -11,7 +11,7 @@ from maskspec_spec.cases import Case, Layout
 from maskspec_spec.contract import contract_named
 from maskspec_spec.conventions import Options
 from maskspec_spec.floats import FLOATS
-from maskspec_strategies.picking import Edge, Pick, check_spelling
+from maskspec_strategies.picking import Edge, Pick, check_spelling, grid
 
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 NO_DEFAULT = Parameter.empty
@@ -26,6 +26,7 @@ class Setup:
     devices: Sequence[str] = ("cpu",)
     layouts: Sequence[Layout] = LAYOUTS
     gradients: bool = True
+    modes: Sequence[str | None] = (None,)
 
     def passes(self, pick: Pick, name: str, verb: str = "with") -> bool:
         """Whether this case passes an optional input. One with a default is sometimes left out."""
@@ -51,7 +52,8 @@ class Setup:
             hasattr(value, "shape") or name == "batch" for name, value in inputs.items()
         )
         layout = pick.choice("layout", self.layouts) if has_arrays else "contiguous"
-        return Case(inputs, device=device, layout=layout, **details)
+        mode = pick.choice("mode", self.modes)
+        return Case(inputs, device=device, layout=layout, mode=mode, **details)
 
 
 Build = Callable[[Pick, Setup], Case]
@@ -82,13 +84,15 @@ def _check_edges(contract: str, recipe: Recipe) -> None:
 
 
 def recipe_for(contract: str, setup: Setup) -> tuple[Callable[[Pick], Case], list[Edge]]:
-    """How to build one subject's cases, and their edges on each device."""
+    """How to build one subject's cases, and their edges on each device and in each mode."""
     build, edges_for = RECIPES[contract]
     _check_edges(contract, RECIPES[contract])
-    on_devices: list[Edge] = [
-        {**e, "device": device} for e in edges_for(setup) for device in setup.devices
+    edges = [
+        each
+        for edge in edges_for(setup)
+        for each in grid(edge, device=setup.devices, mode=setup.modes)
     ]
-    return lambda pick: build(pick, setup), on_devices
+    return lambda pick: build(pick, setup), edges
 
 
 def giving(*names: str) -> Edge:

@@ -1,4 +1,4 @@
-"""Cases for shifts, labels, positions and the loss."""
+"""Cases for shifts, labels and positions."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,10 +7,16 @@ import numpy as np
 
 from maskspec_spec.cases import Case
 from maskspec_spec.errors import SetupError
-from maskspec_spec.floats import FLOATS, rounded
-from maskspec_spec.oracle.shifts import step_targets
 from maskspec_strategies import batches
-from maskspec_strategies.batches import ID_KINDS, LONGEST, PADDINGS, UNEVEN, VOCABULARY
+from maskspec_strategies.batches import (
+    ID_KINDS,
+    LONGEST,
+    LOSS_MASKS,
+    MANY_ROWS,
+    PADDINGS,
+    UNEVEN,
+    VOCABULARY,
+)
 from maskspec_strategies.picking import EDGE_SIZES, Edge, Pick, grid
 from maskspec_strategies.recipe import LAYOUTS, Setup, giving, recipe
 
@@ -40,6 +46,9 @@ _BATCH_EDGES: list[Edge] = [
     ),
     *grid({**UNEVEN, "length": 7}, layout=LAYOUTS, ids=("from zero", "wide")),
     *grid({**UNEVEN, "cuts": (0, 2), "ids": "wide"}, length=EDGE_SIZES[5:]),
+    *grid({**UNEVEN, "with *": True, "cuts": 2, "cut": (40, 1030)}, length=(64, 128, 1152)),
+    *({**many, **giving("valid", "pad_value")} for many in MANY_ROWS),
+    *({**many, "with *": True, "cuts": 1, "cut": (1, 2, 3)} for many in MANY_ROWS),
     *grid({**UNEVEN, **giving("valid", "segment_ids"), "length": 800}, **{"cut every": (1, 3)}),
 ]
 
@@ -87,12 +96,31 @@ def shift(pick: Pick, setup: Setup) -> Case:
     *grid({"rows": 2}, length=((1, 1), (1, 2), (2, 1), (2, 2), (2, 4), (4, 2), (0, 3), (0, 0))),
     *grid({"rows": 3, "length": (3, 5, 4)}, ids=ID_KINDS, layout=LAYOUTS),
     *({"rows": 2, "length": (3, size), "ids": "wide"} for size in EDGE_SIZES[5:]),
+    *grid({"rows": 2, "length": (3, 5)}, dtype=("int64", "float32", "float64")),
+    *({"rows": many["rows"], "length": (3, 5, 2, 4, 6)} for many in MANY_ROWS),
 )
 def collate(pick: Pick, setup: Setup) -> Case:
-    return setup.case(pick, {"batch": batches.ragged(pick, setup.options)})
+    floats = [dtype for dtype in ("float32", "float64") if dtype in setup.dtypes]
+    later_dtype = pick.choice("dtype", ("int64", *floats))
+    return setup.case(pick, {"batch": batches.ragged(pick, setup.options, later_dtype)})
 
 
-@recipe("labels", *_without("with valid"))
+_PROMPTS: Edge = {"completion": (2, 0, 4, 3), "prompt_len": (2, 1, 0, 3), "loss_mask": "completion"}
+
+
+@recipe(
+    "labels",
+    *_without("with valid"),
+    *(
+        {**padding, **giving(*given), **_PROMPTS, "length": length, "cuts": 1}
+        for length in (3, 6)
+        for padding in PADDINGS
+        for given in (("loss_mask",), ("prompt_len",))
+    ),
+    *grid({**PADDINGS[5], "with *": True, "length": 9, "prompt_len": 1}, loss_mask=LOSS_MASKS),
+    *grid({**UNEVEN, **giving("prompt_len"), "length": 6}, prompt_len=(0, 1, 5, LONGEST)),
+    {**UNEVEN, **giving("prompt_len"), "length": LONGEST, "prompt_len": (300, 1030)},
+)
 def labels(pick: Pick, setup: Setup) -> Case:
     batch = batches.padded(pick, setup.options, _pad_id(pick, setup), collisions=True)
     inputs: dict[str, Any] = {"tokens": batch.tokens, "valid": batch.valid}
@@ -100,6 +128,12 @@ def labels(pick: Pick, setup: Setup) -> Case:
         batch.tokens[batch.valid & (batch.tokens == ignored)] = 1 + (ignored == 1)
     if setup.passes(pick, "pad_value"):
         inputs["pad_value"] = batch.pad_value
+    if setup.passes(pick, "loss_mask"):
+        inputs["loss_mask"] = batches.loss_mask(pick, batch.valid.shape)
+    if setup.passes(pick, "prompt_len"):
+        counts = batch.valid.sum(axis=1).tolist()
+        prompts = [min(pick.integer("prompt_len", 0, count, LONGEST), count) for count in counts]
+        inputs["prompt_len"] = np.array(prompts, np.int64)
     return setup.case(pick, _packed(pick, setup, inputs))
 
 
@@ -123,43 +157,6 @@ def shift_right(pick: Pick, setup: Setup) -> Case:
     start_id = pick.choice("start", [n for n in (1, 0, 2, 3) if n != options.ignore_index])
     labels = np.where(valid, tokens, options.ignore_index)
     return setup.case(pick, {"labels": labels, "start_id": start_id, "pad_value": pad})
-
-
-@recipe(
-    "loss",
-    *(
-        {**padding, "length": length, "with total_targets": total}
-        for length in (1, 2, 4)
-        for padding in PADDINGS
-        for total in (False, True)
-    ),
-    *grid({"rows": 2, "length": 3, "left": LONGEST}, gradients=(False, True), dtype=FLOATS),
-    *grid({**UNEVEN, "length": 8}, gradients=(False, True), dtype=FLOATS, spread=(2, 200)),
-    *grid({**PADDINGS[3], "length": 3, "classes": 3}, layout=LAYOUTS),
-    *grid(UNEVEN, length=(17, 65, 129, 258, 2050), dtype=("float32",)),
-    *grid({**PADDINGS[3], "length": 4, "dtype": "float32"}, classes=(300, 2**16)),
-)
-def loss(pick: Pick, setup: Setup) -> Case:
-    options = setup.options
-    steps = batches.length(
-        pick, options, most=min(max(2**18 // (options.vocabulary or 1), 4), LONGEST)
-    )
-    scored = batches.validity(pick, options, batches.row_count(pick), steps)
-    classes = options.vocabulary or pick.integer("classes", 2, 7, 2**16)
-    generator, dtype = pick.generator(), pick.choice("dtype", setup.dtypes)
-    if pick.flag("holes"):
-        scored[:, 1::3] = False
-    labels = np.where(scored, generator.integers(0, classes, scored.shape), options.ignore_index)
-    # A wide spread overflows a bare exp. On long rows it would overflow a float16 sum too.
-    spread = pick.choice("spread", (2, 200)) if steps < 20 else 2
-    logits = np.round(generator.uniform(-spread, spread, (*labels.shape, classes)) * 4) / 4
-    inputs: dict[str, Any] = {"logits": rounded(logits, dtype), "labels": labels}
-    if setup.passes(pick, "total_targets"):
-        targets = step_targets(labels, options.shifted, options.ignore_index)
-        count = int(np.sum(targets != options.ignore_index))
-        inputs["total_targets"] = max(count + pick.integer("more targets", 0, 9), 1)
-    gradients = setup.gradients and pick.flag("gradients")
-    return setup.case(pick, inputs, dtypes={"logits": dtype}, gradients=gradients)
 
 
 @recipe(

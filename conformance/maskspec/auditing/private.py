@@ -1,8 +1,8 @@
 """Every private name of torch that maskspec uses."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib import import_module
 from traceback import walk_stack
 from typing import Any
@@ -116,6 +116,25 @@ def compilation(enabled: bool, always: bool = False) -> AbstractContextManager[o
     else:
         stack.enter_context(config.patch(disable=True))
     return stack
+
+
+@contextmanager
+def compiling_freely(afresh: bool) -> Iterator[None]:
+    """Compile for every shape and dtype. Past its limit of 8, torch would run eagerly, or raise.
+
+    `afresh` forgets compiled code before and after, so that no limit is met here or later.
+    """
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    config = import_module("torch._dynamo").config
+    with ExitStack() as stack:
+        if afresh:
+            torch.compiler.reset()
+            stack.callback(torch.compiler.reset)
+        limits = {"cache_size_limit": 10**6, "accumulated_cache_size_limit": 10**6}
+        stack.enter_context(config.patch(**limits))
+        yield
 
 
 def product_precision(device_type: str) -> str:

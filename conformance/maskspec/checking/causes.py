@@ -1,6 +1,6 @@
 """After a failure: the declaration under which the subject would pass, or the slip it matches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
@@ -14,11 +14,12 @@ from maskspec.request import Request
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.conventions import Options
 from maskspec_spec.errors import SetupError
-from maskspec_spec.law import NoEvidence, Violation
-from maskspec_spec.laws import laws_of
-from maskspec_spec.sight import expected_sight, received_sight
+from maskspec_spec.law import NoEvidence, Raised, Violation
+from maskspec_spec.laws import LAWS, laws_of
+from maskspec_spec.probes import received_sight
+from maskspec_spec.sight import expected_sight
 from maskspec_spec.trial import Trial
-from maskspec_strategies.picking import Edge, values_of
+from maskspec_strategies.picking import Edge, grid, values_of
 from maskspec_strategies.recipe import Setup, recipe_for
 
 _MEANINGS: dict[tuple[str, Any], str] = {
@@ -32,7 +33,7 @@ _MEANINGS: dict[tuple[str, Any], str] = {
     ("causal", False): "it is two-way, so it sees the future",
     ("align", "bottom_right"): "the last query lines up with the last key",
     ("align", "top_left"): "the first query lines up with the first key, which a cache cannot use",
-    ("align", "square"): "it is right only for equal lengths",
+    ("align", "square"): "it refuses unequal lengths",
     ("window_counts_self", True): "a window of w shows w tokens",
     ("window_counts_self", False): "a window of w shows w + 1 tokens",
     ("empty_rows", "any"): "a query with no key does not give 0",
@@ -41,10 +42,10 @@ _MEANINGS: dict[tuple[str, Any], str] = {
     ("ignore_index", -1): "it ignores the label -1",
     ("ignore_index", -100): "it ignores the label -100",
     ("pad_value", -1): "its pad id is -1",
-    ("pad_side", "right"): "it assumes that pads are on the right",
-    ("pad_side", "left"): "it assumes that pads are on the left",
-    ("pad_side", "none"): "it assumes that there are no pads",
     ("gradients", False): "it has no backward pass",
+    ("axes", "BHLD"): "heads come before steps",
+    ("axes", "BLHD"): "steps come before heads, as in FlashAttention and JAX",
+    ("exact", False): "it masks the right cells, but its values are not those of a plain softmax",
 }
 
 
@@ -53,6 +54,8 @@ def cause_of(request: Request, setup: Setup, failure: Evidence) -> str | None:
     if trial.size > _small(setup.options):
         return None  # Declarations are tried on small cases, which it passes as it is.
     for changes in _candidates(setup, trial, violation):
+        if ("exact", False) in changes and not _has_other_values(request, setup, failure, changes):
+            continue
         try:
             options = replace(setup.options, **dict(changes))
         except SetupError:
@@ -63,13 +66,22 @@ def cause_of(request: Request, setup: Setup, failure: Evidence) -> str | None:
                 _MEANINGS.get(c, "a finite fill, which a large score beats") for c in changes
             )
             return f"it fits {keywords} ({'; '.join(meanings)}): declare that, if it is meant"
+    if setup.options.axes == "BHLD" and "axes" in trial.contract.options:
+        for align in ("bottom_right", "top_left", "square"):
+            options = replace(setup.options, axes="BLHD", align=align, empty_rows="any")
+            if _passes_small_cases(request, failure, setup, options):
+                return f"its layout is axes='BLHD' ({_MEANINGS['axes', 'BLHD']}): declare that"
     return _slip(trial)
 
 
 def _candidates(
     setup: Setup, trial: Trial, violation: Violation
 ) -> Iterator[tuple[tuple[str, Any], ...]]:
-    """One other declaration, then two."""
+    """One other declaration, then two.
+
+    Each must explain the failure. One that only keeps it from being drawn or judged, as a limit on
+    the side of the pads would, is not offered.
+    """
     contract, comparison = trial.contract, violation.comparison
     allowed, given = set(contract.options), {*setup.takes, *contract.required}
     if "mask" in contract.optional and "mask" not in given:
@@ -81,16 +93,43 @@ def _candidates(
     if "fill" in contract.limits:  # Its fill is that of the masks given.
         allowed -= {"fill"}
     changes = [c for c in _MEANINGS if c[0] in allowed and getattr(setup.options, c[0]) != c[1]]
-    if {"valid", "pad_value"} & given:
-        changes = [change for change in changes if change != ("pad_side", "none")]
+    if not isinstance(violation, Raised):  # A wrong answer is no refusal.
+        changes = [change for change in changes if change != ("align", "square")]
     if "fill" in allowed and comparison and not contract.differentiable:
         lowest = float(comparison.received.min())
         if -1e38 < lowest < -1 and lowest != setup.options.fill:
             changes.append(("fill", lowest))
     yield from ((change,) for change in changes)
     for first, second in combinations(changes, 2):
-        if first[0] != second[0] and ("pad_side", "none") not in (first, second):
+        if first[0] != second[0]:
             yield first, second
+
+
+def _has_other_values(
+    request: Request, setup: Setup, failure: Evidence, changes: Sequence[tuple[str, Any]]
+) -> bool:
+    """Whether the plainest case differs from the oracle, as with a bias, a cap or smoothing.
+
+    A fault that needs rare cases is not explained by them, though `exact=False` would hide it.
+    """
+    others = {name: value for name, value in changes if name != "exact"}
+    try:
+        setup = replace(setup, options=replace(setup.options, **others))
+    except SetupError:
+        return False
+    plain: dict[str, Any] = {
+        "with *": False,
+        "rows": 1,
+        "left": 0,
+        "right": 0,
+        "length": 8,
+        "rectangular": False,
+    }
+    plain |= {"group": 0, "cuts": 0, "holes": False, "mask": "causal", "dtype": "float32"}
+    edges = grid(plain, scores=("random", "offset"), spread=(2, 200))
+    drawn = engine.cases(recipe_for(request.contract, setup)[0], edges, 0)
+    judge = judge_for(request, failure.detail[0].subject, setup)
+    return engine.failure_among(drawn, LAWS["call.oracle"], judge) is not None
 
 
 def _small(options: Options) -> int:

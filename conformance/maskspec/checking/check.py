@@ -12,6 +12,7 @@ from maskspec.checking.counterexamples import counterexamples
 from maskspec.checking.judge import gaps_left_by_crashes, judge_for, with_gate
 from maskspec.checking.special_ids import special_ids
 from maskspec.checking.subject_setup import names_of, prepared
+from maskspec.checking.torch_subjects import left_as_found
 from maskspec.randomness import random_state_kept
 from maskspec.reporting.report import Report
 from maskspec.request import Request
@@ -39,6 +40,7 @@ def check(
     dtypes: Sequence[Any] | None = None,
     devices: Sequence[Any] | None = None,
     layouts: Sequence[Layout] | None = None,
+    modes: Sequence[str] | None = None,
     target: Sequence[str] | None = None,
     **convention: Any,
 ) -> Report:
@@ -55,6 +57,7 @@ def check(
         accept: Waivers, as {law id: reason}. A waiver for a law that holds fails.
         arrays: What the subject is given: "torch", "numpy", "jax" or "list".
         dtypes, devices, layouts: Try only these. Left out, all that are present.
+        modes: For a torch module, of "eval", "train" and "as_found". Left out, all.
         target: How the command line names `fn`, for the replay line.
         convention: The subject's conventions and limits, such as form="keep" or max_length=512.
     """
@@ -69,12 +72,14 @@ def check(
         "dtypes": names_of("dtypes", dtypes, dtype_name),
         "devices": names_of("devices", devices, str),
         "layouts": names_of("layouts", layouts, str),
+        "modes": names_of("modes", modes, str),
     }
     subject, setup = prepared(fn, found, options, **limits)
     build, edges = recipe_for(contract, setup)
-    with random_state_kept(), np.errstate(all="ignore"):
-        if with_ids := [edge for edge in edges if "ids" in edge]:
-            tried = with_ids[:24:4] if (arrays or found.arrays) == "torch" else []
+    with random_state_kept(), left_as_found(fn), np.errstate(all="ignore"):
+        if "vocabulary" in found.options:
+            with_ids = [edge for edge in edges if "ids" in edge][:24:4] or edges[8:32:4]
+            tried = with_ids if (arrays or found.arrays) == "torch" else []
             first = [case for _, case in engine.cases(build, tried, request.seed)] if tried else []
             special = special_ids(fn, subject, first, options.vocabulary or VOCABULARY)
             setup = replace(setup, options=replace(options, special_ids=special))
@@ -86,11 +91,14 @@ def check(
         shown = counterexamples(request, subject, setup, evidence)
     judged = {tuple(each.case.items()): each.size for each in evidence if each.case}
     notes = []
-    if setup.takes.get("mask", NO_DEFAULT) is not NO_DEFAULT and options.causal is None:
+    if coarser := sorted({each.condition for each in evidence} - {""}):
+        notes.append(f"it rounds to {' and '.join(coarser)}, so values were compared as loosely")
+    is_declared = options.causal is not None or options.see
+    if setup.takes.get("mask", NO_DEFAULT) is not NO_DEFAULT and not is_declared:
         notes.append("without its mask it may be causal or two-way: declare causal to pin that")
     if unused := targets.unused_parameters(fn, len(found.required), setup.takes):
         notes.append(f"never given, so left at their defaults: {', '.join(unused)}")
-    words = target or list(filter(None, [targets.target_of(fn)]))
+    words = target or list(filter(None, [None if options.see else targets.target_of(fn)]))
     return request.answer(
         [*evidence, *gaps_left_by_crashes(request, setup, evidence)],
         shown,

@@ -68,6 +68,10 @@ def _counterexample(name: str, failure: Evidence, cause: str | None) -> Countere
         conditions.append(case.device)
     if case.layout != "contiguous":
         conditions.append(f"{case.layout} in memory")
+    if case.has_grouped_heads:
+        conditions.append(f"{case['q'].shape[1]} query heads and {case['k'].shape[1]} key heads")
+    if case.mode:
+        conditions.append(f"{case.mode} mode")
     if case.gradients:
         conditions.append("gradients on")
     conditions += [

@@ -1,17 +1,24 @@
 """Judging one call of a function by every law."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from maskspec.engine import Judge
 from maskspec.evidence import Evidence
 from maskspec.randomness import reseed
 from maskspec.request import Request
 from maskspec_spec.cases import Case, Subject
+from maskspec_spec.contract import Contract
 from maskspec_spec.contracts import contract_named
-from maskspec_spec.law import Law, NoEvidence, Rank, Violation
+from maskspec_spec.floats import lowest
+from maskspec_spec.law import Law, NoEvidence, Raised, Rank, Refused, Violation, require
 from maskspec_spec.laws import laws_of
+from maskspec_spec.probes import real_precision
+from maskspec_spec.tolerance import coarse_softmax_error
 from maskspec_spec.trial import Trial
 from maskspec_strategies.recipe import Setup
 
@@ -22,9 +29,27 @@ def with_gate(request: Request) -> list[Law[Any]]:
     return [law for law in laws if law.rank == Rank.GATE or law in request.laws]
 
 
-def _applies(law: Law[Any], setup: Setup) -> bool:
+def _applies(law: Law[Any], contract: Contract, setup: Setup) -> bool:
     built_in = getattr(setup.options, law.needs or "", None) is not None
-    return law.needs is None or law.needs in setup.takes or built_in
+    return law.needs not in contract.optional or law.needs in setup.takes or built_in
+
+
+def _judge_within_its_precision(law: Law[Any], trial: Trial) -> str:
+    """Judge one law. If the subject passes only as it rounds below its dtype, say to what."""
+    try:
+        law.judge(trial)
+    except Violation as violation:
+        is_of_values = violation.comparison is not None and not violation.comparison.sight
+        coarser = real_precision(trial) if is_of_values and trial.case["q"] is not None else None
+        if coarser is None:
+            raise
+        q, k = (np.abs(trial.case[name].astype(np.float64)) for name in "qk")
+        product = float(q.max(axis=(0, 1, 2)) @ k.max(axis=(0, 1, 2)))
+        require(coarser != "float16" or product < -lowest("float16"), "float16 overflows")
+        score = float(q.max() * k.max() / q.shape[-1] ** 0.5)
+        law.judge(replace(trial, coarse_error=coarse_softmax_error(coarser, score)))
+        return coarser
+    return ""
 
 
 def judge_for(request: Request, subject: Subject, setup: Setup) -> Judge[Case]:
@@ -38,23 +63,28 @@ def judge_for(request: Request, subject: Subject, setup: Setup) -> Judge[Case]:
         try:
             _ = trial.results
         except Violation as crash:
+            may_refuse = case.has_grouped_heads and setup.options.key_heads is None
+            if may_refuse and isinstance(crash, Raised):
+                return
             for gate in (law for law in laws if law.rank == Rank.GATE):
                 yield evidence(gate.id, "failed", str(crash), detail=(trial, crash))
+            return
+        except Refused:
             return
         except NoEvidence as breakdown:
             yield from (Evidence(law.id, "unsure", str(breakdown)) for law in laws)
             return
         for law in laws:
             try:
-                if not _applies(law, setup):
+                if not _applies(law, contract, setup):
                     raise NoEvidence(f"{request.name} takes no {law.needs}")
-                law.judge(trial)
+                precision = _judge_within_its_precision(law, trial)
             except NoEvidence as lack:
                 yield evidence(law.id, "not applicable", str(lack))
             except Violation as violation:
                 yield evidence(law.id, "failed", str(violation), detail=(trial, violation))
             else:
-                yield evidence(law.id, "held")
+                yield evidence(law.id, "held", condition=precision)
 
     return judge
 
@@ -66,7 +96,8 @@ def gaps_left_by_crashes(
     crashes = [law for law, _ in request.failures(evidence) if law.rank == Rank.GATE]
     waived = all(law.id in (request.accept or {}) for law in crashes)
     reached = {each.law for each in evidence}
+    contract = contract_named(request.contract)
     for law in request.laws if crashes else ():
-        if _applies(law, setup) and (law.rank == Rank.CAUSE or law.id not in reached):
+        if _applies(law, contract, setup) and (law.rank == Rank.CAUSE or law.id not in reached):
             reason = "no case that could judge it gave a result"
             yield Evidence(law.id, "nothing judged" if waived else "untried", reason)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from maskspec.checking.torch_subjects import is_compiled
 from maskspec.references import referred_to
 from maskspec_spec.cases import Case, Subject
 from maskspec_spec.law import NoEvidence, Violation
@@ -17,13 +18,13 @@ def special_ids(
 ) -> tuple[int, ...]:
     """Constants that its tensors are seen to be compared with, and then those that it holds."""
     compared: list[int] = []
-    if torch_cases:
+    if torch_cases and not is_compiled(fn):  # Watched, it would run eagerly.
         from maskspec.auditing.observation import Observation  # These load torch.
-        from maskspec.auditing.private import OperationMode
+        from maskspec.auditing.private import OperationMode, compilation
 
         seen = Observation(compared=compared)
         for case in torch_cases:
-            with suppress(Violation, NoEvidence), OperationMode(seen.record):
+            with suppress(Violation, NoEvidence), compilation(False), OperationMode(seen.record):
                 subject.call(case, None)
         given = [case.arguments.values() for case in torch_cases]
         passed_in = {value for values in given for value in values if type(value) is int}

@@ -10,11 +10,13 @@ import numpy as np
 
 from maskspec import arrays as boundary
 from maskspec.arrays import Arrays, is_tensor, to_numpy
+from maskspec.checking.block_masks import applied, is_block_mask
 from maskspec.targets import describe_error
+from maskspec_spec.axes import as_given, as_judged
 from maskspec_spec.cases import Case, Outcome
 from maskspec_spec.contract import Contract
 from maskspec_spec.floats import Array
-from maskspec_spec.law import NoEvidence, Violation, require
+from maskspec_spec.law import NoEvidence, Raised, Violation, require
 
 _MOST_PIECES = 100_000
 
@@ -26,8 +28,9 @@ def call(
     case: Case,
     reusing: Outcome | None,
 ) -> Outcome:
+    given = case.arguments
     with _autograd(arrays, case):
-        arguments = {name: _native(contract, arrays, case, name) for name in case.arguments}
+        arguments = {n: _native(contract, arrays, case, n, value) for n, value in given.items()}
         if reusing and not reusing.changed_arguments():
             arguments = {n: _refilled(reusing.arguments[n], new) for n, new in arguments.items()}
         named = {name: value for name, value in arguments.items() if name not in contract.required}
@@ -39,15 +42,15 @@ def call(
         except (Violation, NoEvidence):
             raise
         except (Exception, SystemExit) as error:
-            raise Violation(describe_error(error)) from error
-    parts = _parts(contract, result)
+            raise Raised(describe_error(error)) from error
+    parts = _parts(contract, applied(result, case) if is_block_mask(result) else result)
     return Outcome(
         arguments,
         dtypes=[boundary.dtype_name(getattr(part, "dtype", "list")) for part in parts],
         devices=[str(part.device) if is_tensor(part) else "cpu" for part in parts],
         detached=case.gradients and not getattr(parts[0], "requires_grad", False),
         results=partial(_results, parts),
-        changed_arguments=lambda: [n for n, now in arguments.items() if not _same(now, case[n])],
+        changed_arguments=lambda: [n for n, now in arguments.items() if not _same(now, given[n])],
         edited=partial(_edited, parts),
         gradients=partial(_gradients, case, arguments, parts),
     )
@@ -58,17 +61,17 @@ def _autograd(arrays: Arrays, case: Case) -> AbstractContextManager[object]:
         return nullcontext()
     import torch
 
+    torch.clear_autocast_cache()  # It would serve a refilled argument's old values.
     stack = ExitStack()
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.set_grad_enabled(case.gradients))
     return stack
 
 
-def _native(contract: Contract, arrays: Arrays, case: Case, name: str) -> Any:
+def _native(contract: Contract, arrays: Arrays, case: Case, name: str, value: Any) -> Any:
     def convert(values: Array) -> Any:
         return boundary.native(values, arrays, case.dtypes.get(name), case.device, case.layout)
 
-    value = case[name]
     if name == "dtype":
         return boundary.native_dtype(value, arrays)
     if name == "device":
@@ -126,14 +129,34 @@ def _gradients(
     import torch
 
     leaves = {n: v for n, v in arguments.items() if getattr(v, "requires_grad", False)}
-    weights = torch.tensor(cotangent, dtype=output.dtype, device=output.device)
+    given = np.array(as_given(cotangent, case.axes), order="C")
+    weights = torch.from_numpy(given).to(output)
     try:
-        found = torch.autograd.grad(
-            output, list(leaves.values()), weights, retain_graph=True, materialize_grads=True
-        )
+        if _has_own_backward(output):
+            output.backward(weights)
+            found = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.values()]
+        else:
+            inputs = list(leaves.values())
+            found = list(torch.autograd.grad(output, inputs, weights, materialize_grads=True))
     except Exception as error:
         raise Violation(f"its backward pass {describe_error(error)}") from error
-    return dict(zip(leaves, map(to_numpy, found), strict=True))
+    return {n: as_judged(to_numpy(x), case.axes) for n, x in zip(leaves, found, strict=True)}
+
+
+def _has_own_backward(output: Any) -> bool:
+    """Whether a backward pass written in Python is on its way.
+
+    A reentrant checkpoint's refuses `autograd.grad`, which leaves other tensors' `.grad` alone.
+    """
+    from torch.autograd.function import BackwardCFunction
+
+    seen, nodes = set(), {output.grad_fn} - {None}
+    while nodes:
+        if any(isinstance(node, BackwardCFunction) for node in nodes):
+            return True
+        seen |= nodes
+        nodes = {after for node in nodes for after, _ in node.next_functions} - seen - {None}
+    return False
 
 
 def _same(now: Any, given: Any) -> bool:

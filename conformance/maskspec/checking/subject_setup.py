@@ -8,6 +8,7 @@ from typing import Any
 from maskspec import targets
 from maskspec.arrays import ARRAYS, Arrays
 from maskspec.checking.subject import call
+from maskspec.checking.torch_subjects import Call, in_each_mode, modes_of, modules_of
 from maskspec.foreign.child import Child
 from maskspec_spec.cases import Layout, Subject
 from maskspec_spec.contract import Contract
@@ -39,6 +40,7 @@ def prepared(
     dtypes: Sequence[str] | None,
     devices: Sequence[str] | None,
     layouts: Sequence[Layout] | None,
+    modes: Sequence[str] | None,
 ) -> tuple[Subject, Setup]:
     kind: Any = arrays or contract.arrays
     check_choice("arrays", kind, ARRAYS)
@@ -51,9 +53,10 @@ def prepared(
     usual = contract.default_dtypes(options)
     native = _NATIVE_FLOATS[kind]
     for dtype in dtypes or ():
-        wider = ("bool", "uint8", "int32", "int64") if usual == ["bool"] else ()
+        wider: tuple[str, ...] = ("bool", "uint8", "int32", "int64") if usual == ["bool"] else ()
+        wider += ("int64",) if contract.grouped else ()
         check_choice(f"with arrays={kind!r}, each of dtypes", dtype, (*native, *wider))
-        if options.form == "additive":
+        if options.form == "additive" and dtype not in wider:
             fill_value(options.fill, dtype)
     for layout in layouts or ():
         check_choice("each of layouts", layout, LAYOUTS)
@@ -68,11 +71,13 @@ def prepared(
         _real_devices(devices, kind),
         layouts or (LAYOUTS if kind in ("torch", "numpy") else LAYOUTS[:1]),
         gradients=options.gradients and kind == "torch",
+        modes=modes_of(fn, modes),
     )
+    calling: Call = partial(call, fn, contract, kind)
+    if roots := modules_of(fn):
+        calling = in_each_mode(calling, roots)
     has_meta_device = kind == "torch" and "meta" in (devices or ["meta"])
-    return Subject(
-        partial(call, fn, contract, kind), not isinstance(fn, Child), has_meta_device
-    ), setup
+    return Subject(calling, not isinstance(fn, Child), has_meta_device), setup
 
 
 def _real_devices(asked: Sequence[str] | None, arrays: Arrays) -> list[str]:

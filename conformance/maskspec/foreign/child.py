@@ -18,13 +18,14 @@ from maskspec.foreign import wire
 from maskspec_spec.contract import Contract
 from maskspec_spec.conventions import Options
 from maskspec_spec.errors import SetupError, unknown
-from maskspec_spec.law import NoEvidence, Violation
+from maskspec_spec.law import NoEvidence, Raised, Violation
 
 TIMEOUT = 10.0
 LONGEST = 258
 """The default `max_length`: a mask of 2050 would be 30 MB of JSON."""
 _LONGEST_LINE = 64 * 2**20
 _MOST_DEATHS = 20
+"""In a row, without an answer between them."""
 
 
 class Child:
@@ -102,8 +103,9 @@ class Child:
             raise self._death()
         try:
             reply = json.loads(answer)
-            if "error" in reply:
-                raise Violation(f"answered with an error: {str(reply['error'])[:300]}")
+            self._deaths = 0
+            if "error" in reply and (reply["error"] is not None or "result" not in reply):
+                raise Raised(f"answered with an error: {str(reply['error'])[:300]}")
             return wire.numbers(reply["result"])
         except (ValueError, TypeError, KeyError, RecursionError):
             wanted = '{"result": ...} or {"error": ...}'
@@ -123,7 +125,7 @@ class Child:
         said = " ".join(b"".join(self._errors).decode(errors="replace").split())[-300:]
         self._deaths += 1
         saying = f", saying: {said}" if said else ""
-        death = Violation(f"the child died with exit code {code}{saying}")
+        death = Raised(f"the child died with exit code {code}{saying}")
         self._fatal = death if self._deaths >= _MOST_DEATHS else None
         return death
 

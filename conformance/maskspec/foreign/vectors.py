@@ -10,6 +10,7 @@ import numpy as np
 from maskspec import engine
 from maskspec.checking.subject import call
 from maskspec.foreign import wire
+from maskspec_spec.axes import as_given
 from maskspec_spec.cases import Subject
 from maskspec_spec.contract import Contract
 from maskspec_spec.contracts import CONTRACTS
@@ -27,6 +28,8 @@ _OTHER_CONVENTIONS: list[dict[str, Any]] = [
     {"window_counts_self": False},
     {"shifted": True},
     {"ignore_index": -1},
+    {"axes": "BLHD"},
+    {"see": lambda query, key: (key <= query) & ((key == 0) | (query - key < 2))},
 ]
 
 
@@ -61,12 +64,13 @@ def _lines(contract: Contract, convention: dict[str, Any], count: int) -> Iterat
 
 def _line(trial: Trial) -> str:
     found = trial.contract.answers(trial)
-    expected: Any = [answer.values for answer in found]
+    axes = trial.case.axes
+    expected: Any = [as_given(answer.values, axes) for answer in found]
     more: dict[str, Any] = {"expected": expected if trial.contract.many else expected[0]}
     if not trial.contract.many:
         judged, within = found[0].judged, found[0].within
         if not np.all(judged):  # A mask of two axes is judged as one of four.
-            cells = np.broadcast_arrays(judged, expected[0])[0]
-            more["judged"] = cells.reshape(expected[0].shape)
+            cells = np.broadcast_arrays(judged, found[0].values)[0]
+            more["judged"] = as_given(cells.reshape(found[0].values.shape), axes)
         more |= {} if within is None else {"tolerance": within}
     return wire.line(trial.contract, trial.options, trial.case.arguments, **more)

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from maskspec_spec.contract import Contract
-from maskspec_spec.conventions import Options
+from maskspec_spec.conventions import Options, SightRule
+from maskspec_spec.floats import Array
+from maskspec_spec.oracle import attention_mask
 
 FORMAT_VERSION = 1
 _SPELT = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
@@ -32,8 +34,23 @@ def numbers(value: Any) -> Any:
     return _SPELT.get(value, value) if isinstance(value, str) else value
 
 
+def _table(see: SightRule, options: Options, inputs: Mapping[str, Any]) -> Array:
+    """A rule's answers for one case, as (q_len, kv_len)."""
+    if "q" in inputs:
+        q_len, kv_len = (np.shape(inputs[name])[options.axes.index("L")] for name in "qk")
+    else:
+        q_len, kv_len = inputs["q_len"], inputs["kv_len"]
+    return attention_mask(q_len, kv_len, form="keep", see=see, align=options.align)
+
+
 def line(contract: Contract, options: Options, inputs: Mapping[str, Any], **more: Any) -> str:
     convention = {name: getattr(options, name) for name in contract.conventions}
+    # A reader that knows neither of these meets them only where they are in force.
+    see, axes = convention.pop("see", None), convention.pop("axes", "BHLD")
+    if axes != "BHLD":
+        convention["axes"] = axes
+    if see and "mask" not in inputs:
+        convention["see"] = _table(see, options, inputs)
     if "causal" in convention:
         convention["causal"] = options.causal is not False and "mask" not in inputs
         convention["diagonal"] = options.diagonal if convention["causal"] else 0

@@ -24,4 +24,14 @@ def masked(q: Any, k: Any, v: Any, mask: Any) -> Any:
 def peers() -> Iterator[Peer]:
     name = "ops.dot_product_attention"
     yield Peer(f"{name}, is_causal", "attention", causal, {"align": "top_left"})
-    yield Peer(f"{name}, mask", "attention", masked, {"form": "keep"}, {}, SILENT_ON_EMPTY_ROWS)
+    keep, wide = {"form": "keep"}, {"dtypes": ["float32", "float64", "bfloat16"]}
+    yield Peer(f"{name}, mask", "attention", masked, keep, wide, SILENT_ON_EMPTY_ROWS)
+    limit = "its float16 fill is finite, and holds while scores stay within 22,000 of 0"
+    yield Peer(
+        f"{name}, mask, float16",
+        "attention",
+        masked,
+        {**keep, "empty_rows": "any"},
+        {"dtypes": ["float16"]},
+        {"attention.large-scores": limit},
+    )

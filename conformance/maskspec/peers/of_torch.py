@@ -12,7 +12,8 @@ from maskspec.peers.peer import FEW_SHAPES, SILENT_ON_EMPTY_ROWS, Peer
 
 
 def on(backend: Any, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    chosen: Callable[..., Tensor] = sdpa_kernel([backend, SDPBackend.MATH])(kernel)
+    """With no other back end to fall back on, so that a row is about the one that it names."""
+    chosen: Callable[..., Tensor] = sdpa_kernel(backend)(kernel)
     return chosen
 
 
@@ -21,7 +22,18 @@ def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    return sdpa(q, k, v, attn_mask=mask)
+    return sdpa(q, k, v, attn_mask=mask.to(q.dtype) if mask.is_floating_point() else mask)
+
+
+def grouped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return sdpa(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, window: int | None = None) -> Any:
+    from torch.nn.attention.varlen import varlen_attn
+
+    longest, reach = int(cu_seqlens.diff().max()), -1 if window is None else window - 1
+    return varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, window_size=(reach, 0))
 
 
 def with_the_square_mask(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -69,7 +81,16 @@ def peers() -> Iterator[Peer]:
         yield Peer(f"SDPA {name}, bool mask", "attention", on(backend, masked), {"form": "keep"})
         yield Peer(f"SDPA {name}, float mask", "attention", on(backend, masked))
     name = "SDPA, float32 generate_square_subsequent_mask"
-    yield Peer(name, "attention", with_the_square_mask, {"align": "square"})
+    yield Peer(
+        name,
+        "attention",
+        with_the_square_mask,
+        {"align": "square"},
+        outside_its_docs="its docs ask for a mask in the query's dtype",
+    )
+    limits: dict[str, Any] = {"grouped_heads": True}
+    yield Peer("SDPA, enable_gqa", "attention", grouped, {"align": "top_left"}, limits)
+    yield Peer("varlen_attn", "varlen_attention", varlen, limits={"grouped_heads": False})
     for weights in (True, False):
         name = f"MultiheadAttention, need_weights={weights}"
         yield Peer(

@@ -16,6 +16,8 @@ class Peer:
     """What it cannot take, or cannot take quickly."""
     unpromised: Mapping[str, str] = field(default_factory=dict)
     """By law, why its docs allow a deviation that no convention covers."""
+    outside_its_docs: str = ""
+    """Why no deviation on these inputs is held against it."""
 
 
 FEW_SHAPES = {"heads": 2, "head_size": 8, "max_length": 4, "examples": 0}

@@ -19,8 +19,8 @@ from maskspec.reporting.report import FORMAT_VERSION, Report
 from maskspec.reporting.text import printable
 from maskspec_spec.errors import unknown
 
-LIBRARIES = ("torch", "transformers", "jax", "flax", "keras", "onnxruntime")
-_SECONDS_EACH, _SECONDS_IN_ALL = 80, 115
+LIBRARIES = ("torch", "transformers", "trl", "attn_gym", "jax", "flax", "keras", "onnxruntime")
+_SECONDS_EACH, _SECONDS_IN_ALL = 300, 600
 _HEADINGS = ("library", "function", "convention", "verdict", "smallest deviation")
 _LEGEND = (
     "conforms: every law holds under the convention shown. "

@@ -1,12 +1,39 @@
 """Laws of attention kernels, beyond who sees whom."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from maskspec_spec.floats import Array
 from maskspec_spec.law import Rank, expect_equal, law, require
-from maskspec_spec.oracle.masks import softmax
-from maskspec_spec.sight import expected_sight, recovered_weights
+from maskspec_spec.oracle.kernels import softmax
+from maskspec_spec.probes import among_all_keys, recovered_weights
+from maskspec_spec.sight import expected_sight
 from maskspec_spec.tolerance import LARGE_SCORE
 from maskspec_spec.trial import Trial
+
+_KERNELS = ("attention", "varlen_attention")
+
+
+@law("attention.grouped-heads", *_KERNELS, rank=Rank.FIRST)
+def neighbouring_heads_share_a_key_head(trial: Trial) -> None:
+    """With fewer key heads, each serves a run of neighbouring query heads, and no other.
+
+    `repeat` in place of `repeat_interleave` has the right shape, and pairs a checkpoint's queries
+    with the wrong keys. A kernel may refuse fewer key heads by raising an error.
+    """
+    case = trial.case
+    heads, key_heads = case["q"].shape[1], case["k"].shape[1]
+    require(1 < key_heads < heads, "it answered no case with fewer key heads")
+    served_by = np.arange(heads) // (heads // key_heads)
+    sight, within = expected_sight(trial), trial.tolerance * np.abs(case["v"]).max()
+    for key_head in (0, key_heads - 1):
+        chosen = (np.arange(key_heads) == key_head)[:, None, None]
+        edited = trial.but(**{name: np.where(chosen, -case[name], case[name]) for name in "kv"})
+        others = (served_by != key_head)[:, None, None] & sight.real_queries & ~sight.empty_rows
+        message = f"query head {{head}} of {heads} reads key head {key_head} of {key_heads}"
+        axes = ("head", "query", "feature")
+        expect_equal(edited.result, trial.result, message, where=others, within=within, axes=axes)
 
 
 @law("attention.empty-rows", "attention")
@@ -24,10 +51,11 @@ def empty_rows_give_zero(trial: Trial) -> None:
     if valid is not None:
         message = "padded query {query} sees no key, but gives weight {got} to real key {key}"
         judged = sight.empty_rows & valid[:, None, None, :]
-        expect_equal(recovered_weights(trial)[0], 0, message, where=judged, axes=("query", "key"))
+        weights = among_all_keys(trial, recovered_weights(trial)[0])
+        expect_equal(weights, 0, message, where=judged, axes=("query", "key"))
 
 
-@law("attention.finite", "attention")
+@law("attention.finite", *_KERNELS)
 def stays_finite(trial: Trial) -> None:
     """Every output is finite, a padded query's too.
 
@@ -36,10 +64,12 @@ def stays_finite(trial: Trial) -> None:
     exempt = expected_sight(trial).empty_rows & (trial.options.empty_rows == "any")
     judged = ~np.isfinite(trial.result) & ~exempt
     message = "query {query} gives {got}"
-    expect_equal(trial.result, trial.expected[0], message, where=judged, axes=("query", "feature"))
+    if judged.any():
+        axes = ("query", "feature")
+        expect_equal(trial.result, trial.expected[0], message, where=judged, axes=axes)
 
 
-@law("attention.large-scores", "attention", rank=Rank.DETAIL)
+@law("attention.large-scores", *_KERNELS, rank=Rank.DETAIL)
 def hidden_values_move_nothing(trial: Trial) -> None:
     """A hidden key moves no output, however high it scores.
 
@@ -52,20 +82,22 @@ def hidden_values_move_nothing(trial: Trial) -> None:
         np.abs(case["k"]).max() > LARGE_SCORE and (hidden & judged).any(),
         "no case has large scores",
     )
-    edited = trial.but(v=np.where(hidden, -8 - case["v"], case["v"]))
+    # A kernel with its own rounding may scale all values by the largest, which must then stay.
+    others = -8 - case["v"] if trial.options.exact else -case["v"]
+    edited = trial.but(v=np.where(hidden, others, case["v"]))
     message = "the output of query 0 moves from {want} to {got} when its hidden values change"
     first, moved = trial.result[:, :, :1], edited.result[:, :, :1]
     expect_equal(moved, first, message, where=judged, within=trial.tolerance)
 
 
-@law("attention.gradient", "attention", rank=Rank.DETAIL)
+@law("attention.gradient", *_KERNELS, rank=Rank.DETAIL)
 def hidden_keys_get_no_gradient(trial: Trial) -> None:
     """Gradients are finite, exactly 0 for hidden keys and values, and follow the weights.
 
     A backward kernel has its own copy of the mask, and NaN that the forward pass hid returns there.
     """
-    case, sight = trial.case, expected_sight(trial)
-    require(case.gradients, "no gradients: they need torch arrays and gradients=True")
+    require(trial.case.gradients, "no gradients: they need torch arrays and gradients=True")
+    case, sight, trial = trial.case, expected_sight(trial), trial.with_dropout()
     require(trial.options.empty_rows == "zero" or not sight.empty_rows.any(), "empty_rows is any")
     q_len = case["q"].shape[2]
     # Asking only the first half of the queries leaves later keys hidden from all that ask.
@@ -79,14 +111,23 @@ def hidden_keys_get_no_gradient(trial: Trial) -> None:
         expect_equal(gradient, 0, message, where=silent, axes=("step", "feature"))
         message = f"{name}[{{step}}] gets the gradient {{got}}"
         expect_equal(gradient, 0, message, where=np.isnan(gradient), axes=("step", "feature"))
-    q, k, v = (case[name].astype(np.float64) for name in "qkv")
+    if trial.options.exact and q_len <= 300:
+        _expect_gradients_of_softmax(trial, cotangent, gradients)
+
+
+def _expect_gradients_of_softmax(
+    trial: Trial, cotangent: Array, gradients: Mapping[str, Array]
+) -> None:
+    case = trial.case
+    heads = case["q"].shape[1]
+    q, k, v = (case[n].astype(np.float64).repeat(heads // case[n].shape[1], axis=1) for n in "qkv")
     scale = q.shape[-1] ** -0.5
     scores, error = q @ k.swapaxes(-1, -2) * scale, np.abs(trial.result - trial.expected[0])
     # Kernels rebuild large scores' weights from a rounded sum, and a wrong output has its own law.
-    small = q_len <= 300 and np.abs(scores).max() < LARGE_SCORE
-    if not (small and (error * asking).max() <= trial.tolerance * np.abs(v).max()):
+    is_right = (error * cotangent).max() <= trial.tolerance * np.abs(v).max()
+    if case.dropout or not is_right or np.abs(scores).max() >= LARGE_SCORE:
         return
-    weights, pull = softmax(scores, sight.visible), cotangent @ v.swapaxes(-1, -2)
+    weights, pull = softmax(scores, expected_sight(trial).visible), cotangent @ v.swapaxes(-1, -2)
     of_scores = weights * (pull - (weights * pull).sum(axis=-1, keepdims=True)) * scale
     rounding = weights * np.abs(v).sum(axis=-1).max() * scale
     for name, factor, size, other in (
@@ -94,6 +135,8 @@ def hidden_keys_get_no_gradient(trial: Trial) -> None:
         ("k", of_scores.swapaxes(-1, -2), rounding.swapaxes(-1, -2), q),
         ("q", of_scores, rounding, k),
     ):
-        within = 2 * trial.tolerance * max(1, (size @ np.abs(other)).max())
+        rows, own_heads, *rest = case[name].shape
+        expected = (factor @ other).reshape(rows, own_heads, -1, *rest).sum(axis=2)
+        within = 2 * trial.tolerance * max(1, (size @ np.abs(other)).max()) * heads / own_heads
         message = name + " gets gradient {got} for {want}"
-        expect_equal(gradients[name], factor @ other, message, within=within)
+        expect_equal(gradients[name], expected, message, within=within)

@@ -92,7 +92,8 @@ def ignores_earlier_calls(trial: Trial) -> None:
     """
     names = _arrays_passed(trial)
     earlier = trial.but()
-    other = trial.but(**{name: _reversed(value) for name, value in trial.case.inputs.items()})
+    inputs, is_packed = trial.case.inputs, trial.case.axes == "NHD"
+    other = trial.but(**{name: _reversed(value, is_packed) for name, value in inputs.items()})
     expected = other.results
     refilled = other.read(trial.subject.call(other.case, earlier.outcome))
     _expect_same(trial, refilled, expected, f"with {names[0]} refilled in place, the call")
@@ -104,6 +105,7 @@ def agrees_with_oracle(trial: Trial) -> None:
 
     The other laws say why a result is wrong. This one leaves no gap between them.
     """
+    trial.require_exact()
     names = trial.contract.shapes(trial.case) if trial.contract.shapes else {}
     answers = trial.contract.answers(trial)
     for name, received, answer in zip(names, trial.results, answers, strict=True):
@@ -118,11 +120,14 @@ def _arrays_passed(trial: Trial) -> list[str]:
     return names
 
 
-def _reversed(value: Any) -> Any:
+def _reversed(value: Any, is_packed: bool) -> Any:
     """Another legal input of the same shape."""
     if isinstance(value, list):
         return [tuple(stream[::-1] for stream in row) for row in value]
-    return value[::-1] if isinstance(value, np.ndarray) else value
+    if not isinstance(value, np.ndarray):
+        return value
+    step_axis = 2 if value.ndim == 4 else 1
+    return np.flip(value, step_axis if is_packed else 0)
 
 
 def _expect_same(

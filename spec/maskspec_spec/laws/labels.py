@@ -7,26 +7,23 @@ from maskspec_spec.floats import Array, Bools
 from maskspec_spec.law import Rank, expect_equal, law, require
 from maskspec_spec.laws.masks import real_spans
 from maskspec_spec.laws.shifts import other_ids
-from maskspec_spec.trial import Trial, once
+from maskspec_spec.trial import Trial
 
 
-@once
-def _as_shift_gives(trial: Trial) -> tuple[Array, Bools]:
-    """The targets and the mask of `shift`, in the columns where labels hold them."""
-    case = trial.case
-    _, targets, scored = oracle.shift(case["tokens"], None, case["valid"], case["segment_ids"])
-    column = ((0, 0), (0, 1) if trial.options.shifted else (1, 0))
-    return np.pad(targets, column), np.pad(scored, column)
+def _targets(trial: Trial) -> tuple[Array, Bools]:
+    """The targets, and which are scored, in the columns where labels hold them."""
+    [expected] = trial.expected
+    return expected, expected != trial.options.ignore_index
 
 
 @law("labels.next-token", "labels")
 def labels_are_the_targets(trial: Trial) -> None:
-    """Labels hold each target that `shift` scores.
+    """Labels hold each target that `shift` scores, if `loss_mask` and `prompt_len` allow it.
 
     When the collator and the loss both shift, or neither does, the model learns another task.
     When pads are guessed from a value, it never learns to stop.
     """
-    targets, scored = _as_shift_gives(trial)
+    targets, scored = _targets(trial)
     require(scored.any(), "no case has a pair to score")
     expect_equal(trial.result, targets, "label {step} is {got}, not {want}", where=scored)
 
@@ -35,13 +32,14 @@ def labels_are_the_targets(trial: Trial) -> None:
 def the_rest_is_ignored(trial: Trial) -> None:
     """Every other label is `ignore_index`. Unless labels are shifted, column 0 is not judged.
 
-    A first token must not be predicted from a pad, or from the document before it.
+    A first token must not be predicted from a pad, or from the document before it. A model that is
+    scored on its prompts learns to write them.
     """
-    _, scored = _as_shift_gives(trial)
+    _, scored = _targets(trial)
     judged = ~scored & ((np.arange(scored.shape[1]) > 0) | trial.options.shifted)
     require(judged.any(), "no case is padded or packed")
     ignored = np.where(scored, trial.result, trial.options.ignore_index)
-    expect_equal(trial.result, ignored, "label {step} is {got}, but ends no pair", where=judged)
+    expect_equal(trial.result, ignored, "label {step} is {got}, but is no target", where=judged)
 
 
 @law("shift-right.no-leak", "shift_right")

@@ -1,18 +1,23 @@
 """Laws of the loss."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from maskspec_spec.floats import Array, Bools
-from maskspec_spec.law import Rank, expect_equal, law, require
-from maskspec_spec.oracle.masks import softmax
-from maskspec_spec.oracle.shifts import step_targets
+from maskspec_spec.floats import Array, Bools, epsilon, smallest
+from maskspec_spec.law import Rank, Violation, expect_equal, law, require
+from maskspec_spec.oracle.kernels import softmax
+from maskspec_spec.oracle.losses import step_targets
 from maskspec_spec.trial import Trial, once
+
+_MOST_TRIED = 8
+"""Without gradients, each target that is tried costs two calls."""
 
 
 @once
 def _targets(trial: Trial) -> tuple[Array, Bools]:
-    options = trial.options
-    targets = step_targets(trial.case["labels"], options.shifted, options.ignore_index)
+    case, options = trial.case, trial.options
+    targets = step_targets(case["labels"], options.shifted, options.ignore_index, case["loss_mask"])
     return targets, targets != options.ignore_index
 
 
@@ -20,6 +25,7 @@ def _denominator(trial: Trial) -> int:
     return int(trial.case["total_targets"] or _targets(trial)[1].sum())
 
 
+@once
 def _gradient(trial: Trial) -> Array:
     if trial.outcome.detached and not _targets(trial)[1].any():
         return np.zeros(trial.case["logits"].shape)  # A constant 0 needs no graph.
@@ -42,12 +48,48 @@ def unscored_logits_move_nothing(trial: Trial) -> None:
     expect_equal(edited.result, trial.result, message, within=trial.tolerance * abs(trial.result))
 
 
+@law("loss.every-target", "loss")
+def each_target_is_scored(trial: Trial) -> None:
+    """From equal logits, raising a step's own target lowers the loss most.
+
+    This holds under smoothing, caps and weights too. A loss that skips a target, or scores a step
+    against another step's label, still falls.
+    """
+    case, (targets, scored) = trial.case, _targets(trial)
+    require(scored.any(), "no case has a target")
+    # The oracle's value and gradient say more, where they apply.
+    require(not trial.options.exact or (trial.size <= 3 and len(scored) == 1), "no case is short")
+    equal = replace(trial, case=case.but(logits=np.zeros_like(case["logits"])))
+    if case.gradients and not trial.outcome.detached:
+        gradient = _gradient(equal)
+        favoured = np.where(gradient.min(axis=-1) < 0, gradient.argmin(axis=-1), -1)
+        for row, step in np.argwhere(scored & (favoured != targets)):
+            raise _not_scored(row, step, targets)
+        return
+    step_size = max(map(epsilon, [case.dtypes["logits"], *trial.outcome.dtypes]))
+    require(scored.sum() * step_size < 0.07, "one target is lost in the rounding of the loss")
+    places = np.argwhere(scored)
+    for row, step in places[np.unique(np.linspace(0, len(places) - 1, _MOST_TRIED).astype(int))]:
+        losses = []
+        for raised in (targets[row, step], targets[row, step] - 1):
+            logits = np.zeros_like(case["logits"])
+            logits[row, step, raised] = 4
+            losses.append(replace(trial, case=case.but(logits=logits)).result)
+        if not losses[1] - losses[0] > step_size * abs(losses[1]):
+            raise _not_scored(row, step, targets)
+
+
+def _not_scored(row: int, step: int, targets: Array) -> Violation:
+    return Violation(f"step {step} of row {row} is not scored on its target, {targets[row, step]}")
+
+
 @law("loss.no-targets", "loss")
 def nothing_to_score_is_zero(trial: Trial) -> None:
     """A loss with no targets is 0.
 
     The mean of nothing is NaN, and one such batch spoils every weight.
     """
+    trial.require_exact()
     require(not _targets(trial)[1].any(), "every case has a target")
     expect_equal(trial.result, 0, "with no target, the loss is {got}")
 
@@ -60,9 +102,11 @@ def splitting_changes_nothing(trial: Trial) -> None:
     means gives a short row's tokens more weight than a long row's.
     """
     case = trial.case
+    trial.require_exact()
     require(len(case["labels"]) > 1 and _targets(trial)[1].any(), "no case has two rows")
     halves = (slice(1), slice(1, None))
-    parts = [trial.but(logits=case["logits"][rows], labels=case["labels"][rows]) for rows in halves]
+    by_row = [name for name in ("logits", "labels", "loss_mask") if name in case.inputs]
+    parts = [trial.but(**{name: case[name][rows] for name in by_row}) for rows in halves]
     shares = [_denominator(part) / _denominator(trial) for part in parts]
     total = sum(share * part.result for share, part in zip(shares, parts, strict=True) if share)
     message = "row 0 and the other rows give {got} apart, and {want} together"
@@ -80,11 +124,13 @@ def gradient_is_softmax_minus_target(trial: Trial) -> None:
 
     The printed loss can be right while the gradient that trains the model is not.
     """
-    gradient = _gradient(trial)
     logits, (targets, scored) = trial.case["logits"].astype(np.float64), _targets(trial)
+    require(trial.options.exact or scored.any(), "no case has a target")
+    gradient = _gradient(trial)
     count = max(_denominator(trial), 1)
     is_target = np.arange(logits.shape[-1]) == targets[..., None]
     expected = (softmax(logits, np.ones((), bool)) - is_target) * scored[..., None] / count
     message = "step {step} gets gradient {got}, not {want}"
-    within = scored[..., None] * trial.tolerance / count
+    error = trial.tolerance / count if trial.options.exact else np.inf
+    within = np.where(scored[..., None], max(error, smallest(trial.case.dtypes["logits"])), 0)
     expect_equal(gradient, expected, message, within=within, axes=("step", "id"))

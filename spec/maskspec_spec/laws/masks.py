@@ -8,12 +8,15 @@ import numpy as np
 from maskspec_spec import oracle
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.law import Comparison, Rank, expect_equal, expect_none, law, require
-from maskspec_spec.oracle.masks import softmax, visible_in
-from maskspec_spec.sight import expected_sight, lengths, mask_values, received_sight
+from maskspec_spec.oracle.kernels import softmax
+from maskspec_spec.oracle.masks import visible_in
+from maskspec_spec.probes import received_sight
+from maskspec_spec.sight import expected_sight, lengths, mask_values
 from maskspec_spec.trial import Trial
 
 _MASKS = ("causal_mask", "attention_mask")
-_GENERAL = ("attention_mask", "attention")
+_PADDED = ("attention_mask", "attention")
+_GENERAL = (*_PADDED, "varlen_attention")
 _AXES = ("query", "key")
 
 
@@ -35,9 +38,11 @@ def _expect_hidden(trial: Trial, rule: str, message: str) -> None:
 def hides_the_future(trial: Trial) -> None:
     """A query must not see a later key.
 
-    A model that sees its answer has a wonderful loss, and cannot generate.
+    A model that sees its answer has a wonderful loss, and cannot generate. If `see` is
+    declared, it says which keys a query must not see.
     """
-    _expect_hidden(trial, "causal", "query {query} sees key {key}")
+    against = ", which the rule hides" if trial.options.see else ""
+    _expect_hidden(trial, "causal", "query {query} sees key {key}" + against)
 
 
 @law("mask.given", "attention", needs="mask")
@@ -49,7 +54,7 @@ def applies_the_mask(trial: Trial) -> None:
     _expect_hidden(trial, "mask", "query {query} sees key {key}, which the mask hides")
 
 
-@law("mask.no-pads", *_GENERAL, needs="valid")
+@law("mask.no-pads", *_PADDED, needs="valid")
 def hides_pads(trial: Trial) -> None:
     """A real query must not see a pad.
 
@@ -159,6 +164,7 @@ def _part(trial: Trial, rows: slice, queries: slice, keys: slice) -> Trial:
 
 
 def _expect_part(trial: Trial, rows: slice, queries: slice, keys: slice, what: str) -> None:
+    trial.require_exact()
     part = _part(trial, rows, queries, keys)
     sight, inside = expected_sight(part), trial.result[rows, :, queries]
     message = what + ", query {query} has {got} for {want}"
@@ -170,7 +176,7 @@ def _expect_part(trial: Trial, rows: slice, queries: slice, keys: slice, what: s
         expect_equal(part.result, inside, message, where=judged, within=within, axes=_AXES)
 
 
-@law("mask.cached-equals-full", *_GENERAL, rank=Rank.RELATION)
+@law("mask.cached-equals-full", *_PADDED, rank=Rank.RELATION)
 def last_rows_of_the_square(trial: Trial) -> None:
     """Fewer queries give the last rows of the square result (the first, under `top_left`).
 
@@ -194,6 +200,7 @@ def real_spans(valid: Bools, segment_ids: Array | None) -> Iterator[tuple[slice,
 
 
 def _expect_alone(trial: Trial, valid: Bools, segment_ids: Array | None) -> None:
+    require(not trial.options.see, "a rule counts positions from the first column")
     q_len, kv_len = lengths(trial)
     spans = [(r, s) for r, s in real_spans(valid, segment_ids) if s.stop - s.start < kv_len]
     require(q_len == kv_len and spans, "no square case is padded or packed")
@@ -202,7 +209,7 @@ def _expect_alone(trial: Trial, valid: Bools, segment_ids: Array | None) -> None
     _expect_part(trial, row, steps, steps, what)
 
 
-@law("mask.padded-equals-alone", *_GENERAL, rank=Rank.RELATION, needs="valid")
+@law("mask.padded-equals-alone", *_PADDED, rank=Rank.RELATION, needs="valid")
 def padding_changes_nothing(trial: Trial) -> None:
     """A padded row gives its real tokens what they get alone.
 
@@ -231,6 +238,7 @@ def reduces_to_the_triangle(trial: Trial) -> None:
     """
     case, (q_len, kv_len) = trial.case, lengths(trial)
     require(trial.causal and q_len == kv_len, "no case is causal and square")
+    require(not trial.options.see, "see replaces the causal rule")
     neutral: dict[str, Callable[[Any], Any]] = {
         "window": lambda _: kv_len,
         "chunk": lambda _: kv_len,

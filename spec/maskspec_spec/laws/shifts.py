@@ -20,8 +20,8 @@ def _given(trial: Trial) -> tuple[Array, Bools]:
     if case["batch"] is None:
         return case["tokens"][None], case["valid"]
     lengths = np.array(trial.contract.lengths(case))
-    valid = np.arange(max(trial.size, 1)) < lengths[:, None]
-    tokens = np.zeros((len(case["batch"][0]), *valid.shape), np.int64)
+    valid = np.arange(trial.result.shape[1] + 1) < lengths[:, None]
+    tokens = np.zeros((len(case["batch"][0]), *valid.shape))
     tokens[:, valid] = np.concatenate(case["batch"], axis=1)
     return tokens, valid
 
@@ -55,9 +55,12 @@ def inputs_ignore_their_target(trial: Trial) -> None:
     if case["batch"] is None:
         after = trial.but(tokens=tokens[0])
     else:
-        after = trial.but(batch=[tuple(tokens[:, r, real]) for r, real in enumerate(valid)])
+        rows = [tokens[:, row, real] for row, real in enumerate(valid)]
+        after = trial.but(batch=[_like_the_first_row(trial, row) for row in rows])
     message = f"input {{step}} moves from {{want}} to {{got}} when tokens after {step} change"
     new_inputs, _, new_mask = _shifted(after)
+    if new_mask.shape != mask.shape:
+        raise Violation(f"its width changes when tokens after {step} change")
     judged = mask & new_mask & (np.arange(mask.shape[1]) <= step)
     expect_equal(new_inputs, inputs, message, where=judged)
 
@@ -148,7 +151,13 @@ def padding_changes_nothing(trial: Trial) -> None:
 
 def _beside_a_longer_row(trial: Trial) -> Trial:
     batch = trial.case["batch"]
-    return trial.but(batch=[*batch, tuple(np.ones((len(batch[0]), trial.size + 2), np.int64))])
+    longer = _like_the_first_row(trial, np.ones((len(batch[0]), trial.size + 2)))
+    return trial.but(batch=[*batch, longer])
+
+
+def _like_the_first_row(trial: Trial, streams: Array) -> tuple[Array, ...]:
+    pairs = zip(streams, trial.case["batch"][0], strict=True)
+    return tuple(stream.astype(first.dtype) for stream, first in pairs)
 
 
 def _padded_anew(trial: Trial) -> Trial:

@@ -12,10 +12,12 @@ from maskspec_spec.conventions import (
     Align,
     Fill,
     Form,
+    SightRule,
     check_form,
     check_sight,
     fill_value,
     first_query,
+    rule_applied,
 )
 from maskspec_spec.errors import check_axes, check_count, check_dense, check_shape
 from maskspec_spec.floats import Array, Bools
@@ -109,9 +111,10 @@ def sight_rules(
     diagonal: int = 0,
     align: Align = "bottom_right",
     window_counts_self: bool = True,
+    see: SightRule | None = None,
 ) -> dict[str, Bools]:
     """What each rule in force lets a query see, as arrays that broadcast to (B, q_len, kv_len)."""
-    check_sight(causal, diagonal, align, window, chunk, prefix_len)
+    check_sight(causal, diagonal, align, window, chunk, prefix_len, see)
     first = first_query(q_len, kv_len, align)
     rows = shapes.batch_rows(kv_len, valid, segment_ids)
     check_dense(rows or 1, q_len, kv_len)
@@ -127,6 +130,9 @@ def sight_rules(
     rules = {}
     if causal:
         rules["causal"] = key <= query + diagonal
+        if see is not None:
+            allowed = np.asarray(rule_applied(see, query, key))
+            rules["causal"] = np.broadcast_to(allowed, (q_len, kv_len))
         if prefix_len:
             rules["causal"] = rules["causal"] | (position < prefix_len)[:, None, :]
     if window is not None:
@@ -164,48 +170,3 @@ def attention_mask(
     visible = reduce(np.logical_and, rules.values(), np.ones((1, q_len, kv_len), bool))
     batched = valid is not None or segment_ids is not None
     return in_form(visible[:, None] if batched else visible[0], form, fill, dtype)
-
-
-def softmax(scores: Array, visible: Bools) -> Array:
-    """Softmax over the visible keys. A query that sees none gives every key weight 0."""
-    best = np.max(scores, axis=-1, keepdims=True, where=visible, initial=-np.inf)
-    weights = np.exp(scores - best, where=visible, out=np.zeros_like(scores))
-    total = weights.sum(axis=-1, keepdims=True)
-    return np.asarray(weights / np.where(total == 0, 1, total))
-
-
-def attention(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    mask: ArrayLike | None = None,
-    window: int | None = None,
-    valid: ArrayLike | None = None,
-    segment_ids: ArrayLike | None = None,
-    *,
-    form: Form = "additive",
-    fill: Fill = NEGATIVE_INFINITY,
-    causal: bool | None = None,
-    **sight: Any,
-) -> Array:
-    """Each query's softmax-weighted mean of the values it sees. Causal unless given `mask`."""
-    q, k, v, mask = np.asarray(q), np.asarray(k), np.asarray(v), optional(mask)
-    check_form(form, fill)
-    shapes.check_attention(q, k, v, mask, optional(valid), optional(segment_ids))
-    scores = q.astype(np.float64) @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
-    if causal is None and mask is not None:
-        sight |= {"causal": False, "diagonal": 0}
-    sight = {"causal": causal is not False, "form": "keep", **sight}
-    visible = attention_mask(
-        q.shape[2], k.shape[2], window, valid=valid, segment_ids=segment_ids, **sight
-    )
-    if mask is not None:
-        shapes.check_mask_dtype("mask", mask.dtype, form)
-        mask = mask[:, None] if mask.ndim == 3 else mask
-        if form == "additive":
-            hidden = max(fill_value(fill, mask.dtype.name), fill_value("min", mask.dtype.name))
-            visible = visible & (mask > hidden * (1 - 2**-7))  # As rounded in bfloat16, too.
-            scores = scores + np.where(visible, mask, 0)
-        else:
-            visible = visible & visible_in(mask, form)
-    return np.asarray(softmax(scores, visible) @ v, dtype=np.result_type(v, np.float16))

@@ -12,11 +12,18 @@ from maskspec_spec.floats import Array, Bools
 from maskspec_spec.oracle.masks import apply_mask, optional
 
 
-def scored_pairs(valid: Bools, segment_ids: Array | None = None) -> Bools:
-    """A pair of neighbours is scored if both are real and in one document."""
+def scored_pairs(
+    valid: Bools, segment_ids: Array | None = None, loss_mask: Bools | None = None
+) -> Bools:
+    """A pair of neighbours is scored if both are real and in one document.
+
+    With `loss_mask`, its second token must also be one to predict.
+    """
     scored = valid[:, :-1] & valid[:, 1:]
     if segment_ids is not None:
         scored &= segment_ids[:, :-1] == segment_ids[:, 1:]
+    if loss_mask is not None:
+        scored &= loss_mask[:, 1:]
     return scored
 
 
@@ -30,6 +37,7 @@ def shift(
     tokens, valid, segment_ids = np.asarray(tokens), optional(valid), optional(segment_ids)
     check_axes("tokens", tokens.shape, "B, T")
     shapes.check_layout(tokens.shape, valid, segment_ids)
+    shapes.check_pad_value(pad_value)
     if valid is None:
         valid = ~np.isnan(tokens) if pad_value != pad_value else np.asarray(tokens != pad_value)
     scored = scored_pairs(valid, segment_ids)
@@ -57,12 +65,26 @@ def labels(
     valid: ArrayLike,
     pad_value: int | None = None,
     segment_ids: ArrayLike | None = None,
+    loss_mask: ArrayLike | None = None,
+    prompt_len: ArrayLike | None = None,
     *,
     shifted: bool = False,
     ignore_index: int = -100,
 ) -> Array:
-    """Each scored target, and `ignore_index` elsewhere. Only `valid` says what is a pad."""
+    """Each scored target, and `ignore_index` elsewhere. Only `valid` says what is a pad.
+
+    A token is a target only where `loss_mask` is True, and after its row's first `prompt_len`.
+    """
     _, targets, scored = shift(tokens, valid=valid, segment_ids=segment_ids)
+    loss_mask, prompt_len = optional(loss_mask), optional(prompt_len)
+    shapes.check_loss_mask(np.shape(tokens), loss_mask)
+    shapes.check_prompt_len(len(scored), prompt_len)
+    if loss_mask is not None:
+        scored &= loss_mask[:, 1:]
+    if prompt_len is not None:
+        if (prompt_len < 0).any():
+            raise SetupError(f"prompt_len must be at least 0, not {prompt_len.min()}")
+        scored &= np.cumsum(valid, axis=1)[:, 1:] > prompt_len[:, None]
     result = np.full(np.shape(tokens), ignore_index, np.result_type(targets, np.int64))
     target_columns = result[:, :-1] if shifted else result[:, 1:]
     target_columns[scored] = targets[scored]
@@ -79,37 +101,6 @@ def shift_right(
     inputs = np.full_like(labels, start_id)
     inputs[:, 1:] = np.where(labels == ignore_index, pad_value, labels)[:, :-1]
     return inputs
-
-
-def step_targets(labels: Array, shifted: bool, ignore_index: int) -> Array:
-    """The label that the logits of each step are scored against."""
-    if shifted:
-        return labels
-    return np.pad(labels, ((0, 0), (0, 1)), constant_values=ignore_index)[:, 1:]
-
-
-def loss(
-    logits: ArrayLike,
-    labels: ArrayLike,
-    total_targets: int | None = None,
-    *,
-    shifted: bool = False,
-    ignore_index: int = -100,
-) -> np.float64:
-    """Cross-entropy summed over the scored targets, over their count or `total_targets`."""
-    logits, labels = np.asarray(logits, np.float64), np.asarray(labels)
-    shapes.check_loss(logits, labels)
-    targets = step_targets(labels, shifted, ignore_index)
-    scored = targets != ignore_index
-    if not scored.any():
-        return np.float64(0)
-    count = scored.sum() if total_targets is None else total_targets
-    check_count("total_targets", count, 1)
-    if not 0 <= targets[scored].min() <= targets[scored].max() < logits.shape[-1]:
-        raise SetupError(f"labels must be ignore_index, or from 0 to {logits.shape[-1] - 1}")
-    scores = logits[scored]
-    of_target = scores[np.arange(len(scores)), targets[scored]]
-    return np.float64(np.sum(np.logaddexp.reduce(scores, axis=-1) - of_target) / count)
 
 
 def windows(tokens: ArrayLike, width: int) -> list[Array]:
