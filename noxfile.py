@@ -116,7 +116,7 @@ def peers(session):
 @nox.session
 def bench(session):
     """Time ours beside each alternative, and regenerate the table in docs/benchmarks.md."""
-    install(session, "causal-certificate", extras="test,hf")
+    install(session, "causal-certificate", "trl", extras="test,hf")
     rewrite(
         "docs/benchmarks.md", session.run("python", "benchmarks/speed.py", silent=True, stderr=None)
     )

@@ -34,15 +34,16 @@ from maskspec_spec.contracts import CONTRACTS
 
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "examples")]
-MODULES = ("ranges", "dense", "masks", "blocks", "attention", "shifts")
+MODULES = ("ranges", "dense", "masks", "blocks", "attention", "shifts", "losses")
 MASKS = ["attention_mask", "causal_mask", "conversion", "attention"]
 AFFECTED = {
     "ranges": ["attention_mask", "position_ids", "block_mask"],
     "dense": MASKS[:3],
     "masks": [*MASKS[:3], "combine_masks", "apply_mask", "shift"],
     "blocks": ["block_mask"],
-    "attention": ["attention"],
-    "shifts": ["shift", "collate", "labels", "shift_right", "loss", "windows"],
+    "attention": ["attention", "varlen_attention"],
+    "shifts": ["shift", "collate", "labels", "shift_right", "windows"],
+    "losses": ["loss", "token_logprobs"],
 }
 OUTCOMES = ("killed by the laws", "missed by the laws", "no change seen", "hung or crashed")
 LIMITS = {"max_length": 16, "examples": 10}
@@ -103,6 +104,8 @@ def judge_by_laws(names):
         else:
             fn = getattr(maskspec.reference, name)
             quick(fn, name, min_length=0)
+            for size in (1, 8, 40) if name == "token_logprobs" else ():
+                declared.test_log_probabilities_in_pieces(size)
             for contract, adapter, options in declared.OTHER_INPUTS:
                 if contract == name:
                     quick(adapter, name, **options)
@@ -111,7 +114,7 @@ def judge_by_laws(names):
 
 
 def other_tests_pass():
-    legal = "not (bad_input or refused or names_the_torch or compiles or onnx or [oracle)"
+    legal = "not (bad_input or refused or names_the_torch or compiles or transform or traced or onnx or [oracle)"
     files = [ROOT / "tests/test_oracle.py", ROOT / "tests/test_reference.py"]
     with contextlib.redirect_stdout(io.StringIO()):
         return not pytest.main(["-xq", "-k", legal, "-p", "no:cacheprovider", *map(str, files)])

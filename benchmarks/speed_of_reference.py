@@ -1,6 +1,7 @@
 """The reference against what people use."""
 
 from functools import partial
+from itertools import accumulate
 from statistics import geometric_mean
 
 import numpy as np
@@ -12,9 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import masking_utils
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.models.bart.modeling_bart import shift_tokens_right
+from trl.trainer.utils import selective_log_softmax
 
 from maskspec import reference
-from timing import HEADINGS, race
+from timing import HEADINGS, against_goal, race
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
@@ -24,8 +26,8 @@ def causal_masks():
     yield HEADINGS
     square = torch.nn.Transformer.generate_square_subsequent_mask
     for device in DEVICES:
-        ratios, on = [], f" on {device}" * (device != "cpu")
-        for size in (8, 64, 128, 256, 512, 1024, 2048, 4096, 8192):
+        ratios, on = [], "" if device == "cpu" else f" on {device}"
+        for size in (8, 128, 512, 1024, 4096):
             ours = partial(reference.causal_mask, size, device=device)
             theirs = partial(square, size, device)
             line = race(
@@ -36,7 +38,8 @@ def causal_masks():
                 theirs,
                 2 if size >= 128 else 0.5,
             )
-            ratios += [float(line[5])] * (128 <= size <= 4096)
+            if 128 <= size <= 4096:
+                ratios.append(float(line[5]))
             yield line
         mean = geometric_mean(ratios)
         yield (
@@ -46,19 +49,8 @@ def causal_masks():
             "",
             "",
             f"{mean:.3g}",
-            "3" + ", **missed**" * (mean < 3),
+            against_goal("3", mean >= 3),
         )
-    threads = torch.get_num_threads()
-    for count in sorted({1, threads}):
-        torch.set_num_threads(count)
-        for size in (1024, 2048, 4096):
-            ours, fill = (
-                partial(reference.causal_mask, size),
-                partial(torch.full, (size, size), 1.0),
-            )
-            against = f"`torch.full`, {count} thread{'s' * (count > 1)}"
-            yield race("causal_mask", against, size, ours, fill, 1 / 1.5, lambda a, b: a.view_as(b))
-    torch.set_num_threads(threads)
 
 
 def row_by_row(batch):
@@ -206,7 +198,7 @@ def the_rest():
             ("attention", "SDPA, is_causal", "4 x 8 x 512 x 64", sdpa, qkv),
             ("windows", "slice and clone", "65536 by 512", usual_windows, (tokens.flatten(), 512)),
         ]
-        on = f" on {device}" * (device != "cpu")
+        on = "" if device == "cpu" else f" on {device}"
         for name, against, size, theirs, inputs in races:
             yield race(
                 name,
@@ -223,4 +215,105 @@ def the_rest():
         yield race("attention", "SDPA, padded", "4 x 8 x 512 x 64" + on, ours, theirs, 1 / 1.1)
 
 
-GROUPS = {"square": causal_masks, "collate": collation, "masks": general_masks, "rest": the_rest}
+def usual_logprobs(logits, tokens):
+    return logits[:, :-1].log_softmax(-1).gather(-1, tokens[:, 1:, None])[..., 0]
+
+
+def trl_logprobs(logits, tokens):
+    return selective_log_softmax(logits[:, :-1], tokens[:, 1:])
+
+
+def with_backward(logprobs, logits, tokens):
+    return torch.autograd.grad(logprobs(logits, tokens).sum(), logits)
+
+
+def usual_completion_labels(tokens, valid, loss_mask):
+    labels = usual_labels(tokens, valid)
+    labels[~loss_mask] = -100
+    return labels
+
+
+def document_by_document(q, k, v, offsets):
+    parts = (part.transpose(0, 1)[None].split(offsets.diff().tolist(), 2) for part in (q, k, v))
+    outputs = [F.scaled_dot_product_attention(*x, is_causal=True) for x in zip(*parts, strict=True)]
+    return torch.cat(outputs, 2)[0].transpose(0, 1)
+
+
+def block_diagonal(q, k, v, offsets):
+    documents = torch.arange(len(offsets) - 1).repeat_interleave(offsets.diff())
+    keep = (documents == documents[:, None]).tril()
+    parts = (part.transpose(0, 1)[None] for part in (q, k, v))
+    return F.scaled_dot_product_attention(*parts, keep)[0].transpose(0, 1)
+
+
+def repeated_heads(q, k, v):
+    k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], 1) for part in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def fine_tuning():
+    """Log-probabilities, completions, and packed or grouped attention"""
+    yield HEADINGS
+    others = {"`log_softmax`, `gather`": usual_logprobs, "TRL": trl_logprobs}
+    for shape in ((2, 64, 1000), (4, 1024, 32000)):
+        inputs = torch.randn(shape), torch.randint(shape[2], shape[:2])
+        size = " x ".join(map(str, shape))
+        for against, theirs in others.items():
+            pair = (partial(each, *inputs) for each in (reference.token_logprobs, theirs))
+            yield race("token_logprobs", against, size, *pair, 1)
+    inputs[0].requires_grad_()
+    for against, theirs in others.items():
+        pair = (
+            partial(with_backward, each, *inputs) for each in (reference.token_logprobs, theirs)
+        )
+        yield race("token_logprobs", against, f"{size}, with backward", *pair, 1)
+    valid, segments = layout(32, 2048)
+    tokens, loss_mask = torch.randint(8000, valid.shape), segments % 2 == 1
+    ours = partial(reference.labels, tokens, valid, loss_mask=loss_mask)
+    theirs = partial(usual_completion_labels, tokens, valid, loss_mask)
+    yield race("labels", "clone and assign", "32 x 2048, `loss_mask`", ours, theirs, 1)
+    lengths = torch.randint(20, 500, (16,), generator=torch.Generator().manual_seed(0))
+    inputs = *torch.randn(3, int(lengths.sum()), 8, 64), F.pad(lengths.cumsum(0), (1, 0))
+    for against, theirs in (
+        ("SDPA, one mask", block_diagonal),
+        ("SDPA, each", document_by_document),
+    ):
+        pair = (partial(each, *inputs) for each in (reference.varlen_attention, theirs))
+        yield race(
+            "varlen_attention", against, f"16 documents, {len(inputs[0])} x 8 x 64", *pair, 1
+        )
+    inputs = torch.randn(2, 32, 512, 64), *torch.randn(2, 2, 4, 512, 64)
+    pair = (partial(each, *inputs) for each in (reference.attention, repeated_heads))
+    yield race("attention", "`repeat_interleave`, SDPA", "32 heads on 4, 2 x 512", *pair, 1)
+
+
+def peak_bytes(function):
+    """Of the tensors that a call allocates, by torch's profiler."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def logprob_memory():
+    """Peak memory of `token_logprobs` at 4 x 1024 x 32000, beyond the logits"""
+    yield "passes", "ours", "`log_softmax`, `gather`", "share", "goal"
+    inputs = torch.randn(4, 1024, 32000, requires_grad=True), torch.randint(32000, (4, 1024))
+    for passes, run in (("forward", lambda fn, *x: fn(*x)), ("with backward", with_backward)):
+        ours, theirs = (
+            peak_bytes(partial(run, each, *inputs)) / 2**20
+            for each in (reference.token_logprobs, usual_logprobs)
+        )
+        share = ours / theirs
+        goal = against_goal("0.5", share <= 0.5)
+        yield passes, f"{ours:.0f} MiB", f"{theirs:.0f} MiB", f"{share:.2g}", goal
+
+
+GROUPS = {
+    "square": causal_masks,
+    "collate": collation,
+    "masks": general_masks,
+    "rest": the_rest,
+    "tuning": fine_tuning,
+    "logprobs": logprob_memory,
+}

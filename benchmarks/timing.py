@@ -43,9 +43,13 @@ def same_values(ours, theirs):
         torch.testing.assert_close(a, b.expand_as(a), check_dtype=False)
 
 
+def against_goal(goal, is_met):
+    return goal if is_met else f"{goal}, **missed**"
+
+
 def row(name, against, size, ours, theirs, goal):
     ratio = theirs / ours
-    met = "" if goal is None else f"{round(goal, 2):g}" + ", **missed**" * (ratio < goal)
+    met = "" if goal is None else against_goal(f"{round(goal, 2):g}", ratio >= goal)
     return f"`{name}`", against, size, spelt(ours), spelt(theirs), f"{ratio:.3g}", met
 
 

@@ -9,7 +9,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
+import twins
 from causal_masks import double_loop, off_by_one, triangle_and_transpose
 from faulty import FAULTS
 from knowledge_tracing import held_out_auc
@@ -55,6 +57,54 @@ def test_the_cause_names_a_declaration_that_fits(name, cause):
     fn, contract, _, _, options = FAULTS[name]
     details = judge(fn, contract, **options).failures[0].counterexample.details
     assert cause in details["cause"] if cause else "cause" not in details
+
+
+def cause_of(fn, contract, **options):
+    return judge(fn, contract, **options).failures[0].counterexample.details.get("cause", "")
+
+
+def test_a_hint_explains_the_fault_and_never_hides_it():
+    def scores_the_first_pad(tokens, valid):
+        return tokens.where(torch.nn.functional.pad(valid[:, :-1], (1, 0)), -100)
+
+    def misaligned(q_len, kv_len):
+        return torch.ones(q_len, kv_len).bool().tril(2 * (kv_len - q_len))
+
+    assert cause_of(scores_the_first_pad, "labels") == ""
+    assert cause_of(misaligned, "attention_mask", form="keep") == ""
+    assert cause_of(FAULTS["mean of means"].fn, "loss") == ""
+    assert "exact=False" in cause_of(twins.alibi(9999), "attention", max_length=70)
+    assert "axes='BLHD'" in cause_of(
+        partial(reference.attention, axes="BLHD"), "attention", max_length=9
+    )
+
+
+def test_a_module_is_left_as_it_was_found():
+    module = twins.Attention()
+    module.scale = torch.nn.Parameter(torch.ones(()))
+    module.scale.grad = kept = torch.full((), 7.0)
+    module.register_buffer("calls", torch.zeros(()))
+    module.dropout.eval()
+
+    def attend(q, k, v):
+        module.calls += 1
+        return checkpoint(lambda *x: module(*x) * module.scale, q, k, v, use_reentrant=True)
+
+    with pytest.warns(UserWarning, match="requires_grad"):
+        assert judge(attend, "attention", align="square", max_length=2).status == "pass"
+    assert (module.training, module.dropout.training, module.calls) == (True, False, 0)
+    assert module.scale.grad is kept and kept == 7
+
+
+def test_an_ambient_autocast_is_no_fault():
+    with torch.autocast("cpu", torch.bfloat16):
+        report = judge(twins.plain(False), "attention", align="square", max_length=9)
+    assert (report.status, "rounds to bfloat16" in str(report)) == ("pass", True)
+
+
+def test_a_parameter_that_is_never_given_is_named():
+    report = judge(lambda n, attention_mask=None: reference.causal_mask(n), "causal_mask")
+    assert "never given, so left at their defaults: attention_mask" in str(report)
 
 
 def test_waivers():

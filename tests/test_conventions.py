@@ -1,6 +1,7 @@
 """The reference under every convention, judged by the laws alone. Mutation testing runs this."""
 
-from functools import partial
+from functools import partial, wraps
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,11 +17,19 @@ SIGHT = [
 ]
 FORMS = [{"form": "keep"}, {"form": "block"}, {"fill": "min"}, {"fill": -1e9}]
 LABELS = [{"shifted": True}, {"ignore_index": -1}]
+
+
+def dilated(query, key):
+    return (key <= query + 1) & ((query - key) % 3 != 1)
+
+
+RULES = [{"see": dilated}, {"see": dilated, "align": "top_left", "form": "keep"}]
 DECLARED = {
     "causal_mask": [*FORMS, {"diagonal": -1}],
     "combine_masks": FORMS[:2],
-    "attention_mask": [*FORMS, *SIGHT],
-    "attention": [*FORMS, *SIGHT, {"causal": True}],
+    "attention_mask": [*FORMS, *SIGHT, *RULES],
+    "attention": [*FORMS, *SIGHT, *RULES, {"causal": True}, {"axes": "BLHD"}],
+    "varlen_attention": [{"causal": False}, {"window_counts_self": False}],
     "labels": LABELS,
     "loss": LABELS,
     "shift_right": LABELS[1:],
@@ -28,7 +37,7 @@ DECLARED = {
 CASES = [(name, each) for name, conventions in DECLARED.items() for each in conventions]
 
 
-@pytest.mark.parametrize(("contract", "convention"), CASES, ids=str)
+@pytest.mark.parametrize(("contract", "convention"), CASES)
 def test_reference_follows_a_convention(contract, convention):
     fn = partial(getattr(reference, contract), **convention)
     assert check(fn, contract, max_length=40, examples=30, **convention).status == "pass"
@@ -62,32 +71,21 @@ def test_conversion(source, target):
     assert check(converted(source, target), "attention_mask", **options).status == "pass"
 
 
-def as_kernels_read_it(
-    q_len, kv_len, window=None, chunk=None, prefix_len=None, valid=None, segment_ids=None, **sight
-):
-    """Full blocks are taken unread, listed blocks ask the predicate, and all others are skipped."""
-    inputs = window, chunk, prefix_len, valid, segment_ids
-    blocks = reference.block_mask(q_len, kv_len, *inputs, block_size=2, **sight)
-    row, query, key = torch.meshgrid(
-        *map(torch.arange, (len(blocks.kv_indices), q_len, kv_len)), indexing="ij"
-    )
-
-    def listed(counts, columns):
-        live = torch.arange(columns.shape[-1]) < counts[..., None]
-        return live.new_zeros(live.shape).scatter(-1, columns.long(), live)[
-            row, 0, query // 2, key // 2
-        ]
-
-    partial_blocks = listed(blocks.kv_num_blocks, blocks.kv_indices)
-    full = listed(blocks.full_kv_num_blocks, blocks.full_kv_indices)
-    blocks.mask_mod(0, 0, (q_len - 1) | 1, (kv_len - 1) | 1)  # Kernels read to a block's end.
-    assert not (partial_blocks & full).any()
-    return full | (partial_blocks & blocks.mask_mod(row, 0, query, key))
+@pytest.mark.parametrize("size", [1, 8, 40])
+def test_log_probabilities_in_pieces(size):
+    with patch("maskspec_reference.losses._CPU_PIECE", size):
+        report = check(reference.token_logprobs, "token_logprobs", max_length=12, examples=30)
+    assert report.status == "pass"
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="no FlexAttention")
 @pytest.mark.parametrize("convention", [{}, *SIGHT], ids=str)
 def test_block_mask(convention):
-    fn = partial(as_kernels_read_it, **convention)
+    @wraps(reference.block_mask)
+    def fn(q_len, kv_len, **inputs):
+        blocks = reference.block_mask(q_len, kv_len, block_size=2, **inputs, **convention)
+        blocks.mask_mod(0, 0, (q_len - 1) | 1, (kv_len - 1) | 1)  # Kernels read to a block's end.
+        return blocks
+
     options = {"form": "keep", "max_length": 20, "examples": 30, **convention}
     assert check(fn, "attention_mask", **options).status == "pass"

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from maskspec import SetupError, reference
+from maskspec import SetupError, check, oracle, reference
 
 TOKENS = torch.tensor([[1, 2, 3, 4, 0], [0, 5, 6, 7, 8]])
 VALID, SEGMENTS = TOKENS > 0, torch.tensor([[0, 0, 1, 1, 1], [0, 0, 0, 0, 1]])
 QKV = torch.randn(3, 2, 2, 5, 16, generator=torch.Generator().manual_seed(0)).unbind()
+PACKED, OFFSETS = [part[0].transpose(0, 1) for part in QKV], torch.tensor([0, 2, 5])
 CALLS = {
     "causal_mask": lambda: reference.causal_mask(5),
     "band": lambda: reference.attention_mask(3, 5, window=2, dtype=torch.float16, fill="min"),
@@ -23,6 +25,9 @@ CALLS = {
     "labels": lambda: reference.labels(TOKENS, VALID, shifted=True),
     "shift_right": lambda: reference.shift_right(TOKENS, 1, 0),
     "loss": lambda: reference.loss(QKV[0][:, 0], TOKENS),
+    "token_logprobs": lambda: reference.token_logprobs(QKV[0][:, 0], TOKENS, VALID, VALID),
+    "varlen_attention": lambda: reference.varlen_attention(*PACKED, OFFSETS, 2),
+    "rule": lambda: reference.attention_mask(3, 5, valid=VALID, see=lambda q, k: (q + k) % 2 == 0),
     "windows": lambda: reference.windows(TOKENS[0], 3),
 }
 needs_flex = pytest.mark.skipif(torch.__version__ < "2.6", reason="no FlexAttention")
@@ -32,6 +37,92 @@ needs_flex = pytest.mark.skipif(torch.__version__ < "2.6", reason="no FlexAttent
 def test_compiles_as_one_graph(name):
     compiled = torch.compile(CALLS[name], fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(), CALLS[name]())
+
+
+OF_PADS = {
+    "band": lambda valid: reference.attention_mask(5, 5, 3, valid=valid, form="keep"),
+    "additive": lambda valid: reference.attention_mask(5, 5, chunk=2, valid=valid),
+    "documents": lambda valid: reference.attention_mask(5, 5, segment_ids=valid.long()),
+    "convert_mask": lambda valid: reference.convert_mask(valid, "keep", "additive"),
+    "attention": lambda valid: reference.attention(*QKV, valid=valid),
+    "varlen": lambda valid: reference.varlen_attention(*PACKED, OFFSETS + ~valid[0, :3] * 1),
+    "position_ids": lambda valid: reference.position_ids(valid, SEGMENTS),
+    "shift": lambda valid: reference.shift(TOKENS, valid=valid)[1],
+    "labels": lambda valid: reference.labels(TOKENS, VALID, None, None, valid, (~valid).sum(1)),
+    "shift_right": lambda valid: reference.shift_right(TOKENS.where(valid, -100), 1, 0),
+    "loss": lambda valid: reference.loss(QKV[0][:, 0], TOKENS, valid.sum(), valid),
+    "token_logprobs": lambda valid: reference.token_logprobs(QKV[0][:, 0], TOKENS, valid),
+}
+TRANSFORMS = {
+    "jit.trace": lambda fn, example, other: torch.jit.trace(fn, example)(other),
+    "make_fx": lambda fn, example, other: make_fx(fn)(example)(other),
+    "vmap": lambda fn, example, other: torch.vmap(fn)(torch.stack([example, other]))[1],
+    "grad": lambda fn, example, other: torch.func.grad(
+        lambda x, valid: (x.sum(), fn(valid)), has_aux=True
+    )(torch.ones(1), other)[1],
+    "functionalize": lambda fn, example, other: torch.func.functionalize(fn)(other),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("name", OF_PADS)
+def test_no_transform_freezes_its_example(name, transform):
+    other = torch.tensor([[1, 0, 1, 1, 1], [0, 0, 1, 1, 0]]).bool()
+    received = TRANSFORMS[transform](OF_PADS[name], torch.ones_like(other), other)
+    torch.testing.assert_close(received, OF_PADS[name](other))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_mask_follows_the_length():
+    def attend(q, k):
+        mask = reference.attention_mask(q.shape[2], k.shape[2], window=5)
+        return reference.attention(q, k, k) + reference.attention(q, k, k, mask)
+
+    traced, keys = torch.jit.trace(attend, (QKV[0][:, :, :2],) * 2), torch.cat(QKV, 2)
+    torch.testing.assert_close(traced(QKV[0], keys), attend(QKV[0], keys))
+
+
+TOO_LARGE, FLOATS = torch.tensor([[1, 2, 99, 0, 0]] * 2), QKV[0][:, 0]
+
+
+@pytest.mark.parametrize(
+    ("named", "call"),
+    [
+        ("cu_seqlens", lambda: reference.varlen_attention(*PACKED, torch.tensor([0, 3, 2, 5]))),
+        ("cu_seqlens", lambda: reference.varlen_attention(*PACKED, torch.tensor([0, 2, 2, 5]))),
+        ("cu_seqlens", lambda: reference.varlen_attention(*PACKED, torch.tensor([0, 4]))),
+        ("cu_seqlens", lambda: oracle.varlen_attention(*PACKED, [1, 5])),
+        ("loss_mask", lambda: reference.labels(TOKENS, VALID, loss_mask=VALID[:, 1:])),
+        ("loss_mask", lambda: reference.loss(FLOATS, TOKENS, loss_mask=VALID[0])),
+        ("loss_mask", lambda: reference.token_logprobs(FLOATS, TOKENS, loss_mask=VALID[:1])),
+        ("loss_mask", lambda: oracle.token_logprobs(FLOATS, TOKENS, loss_mask=VALID[:1])),
+        ("prompt_len", lambda: reference.labels(TOKENS, VALID, prompt_len=torch.tensor([1, -1]))),
+        ("key heads", lambda: reference.attention(QKV[0].repeat(1, 2, 1, 1)[:, :3], *QKV[1:])),
+        ("key_heads", lambda: check(reference.attention, "attention", heads=12, key_heads=5)),
+        ("total_targets", lambda: reference.loss(FLOATS, TOKENS, torch.tensor(-3))),
+        ("total_targets", lambda: reference.loss(FLOATS, TOKENS, torch.tensor(0))),
+        ("labels", lambda: reference.loss(FLOATS, TOO_LARGE)),
+        ("tokens", lambda: reference.token_logprobs(FLOATS, TOO_LARGE)),
+        ("see", lambda: reference.attention_mask(3, 3, see=lambda query, key: query - key)),
+        ("see", lambda: reference.attention_mask(3, 3, see=lambda q, k: k <= q and k > 0)),
+        ("tokens", lambda: reference.shift([[1, 2]])),
+        ("valid", lambda: reference.attention_mask(5, 5, valid=VALID.numpy())),
+        ("dtype", lambda: reference.causal_mask(3, "float32")),
+        ("dtype", lambda: reference.attention(QKV[0], QKV[1].double(), QKV[2])),
+        ("batch", lambda: reference.collate([(["a", "b"],)])),
+        ("batch", lambda: reference.collate(None)),
+    ],
+)
+def test_bad_input_names_its_argument(named, call):
+    with pytest.raises(SetupError, match=named):
+        call()
+
+
+def test_log_probabilities_in_pieces_have_a_second_derivative(monkeypatch):
+    monkeypatch.setattr("maskspec_reference.losses._CPU_PIECE", 40)
+    logits = FLOATS.double().requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x: reference.token_logprobs(x, TOKENS), logits)
 
 
 def test_compiles_for_any_size():
