@@ -114,7 +114,8 @@ def judge_by_laws(names):
 
 
 def other_tests_pass():
-    legal = "not (bad_input or refused or names_the_torch or compiles or transform or traced or onnx or [oracle)"
+    legal = "not (bad_input or refused or names_the_torch or compiles or transform or traced"
+    legal += " or onnx or [oracle)"
     files = [ROOT / "tests/test_oracle.py", ROOT / "tests/test_reference.py"]
     with contextlib.redirect_stdout(io.StringIO()):
         return not pytest.main(["-xq", "-k", legal, "-p", "no:cacheprovider", *map(str, files)])

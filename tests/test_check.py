@@ -96,6 +96,27 @@ def test_a_module_is_left_as_it_was_found():
     assert module.scale.grad is kept and kept == 7
 
 
+def test_a_module_that_merges_weights_for_eval_gets_them_back():
+    class Merging(twins.Attention):
+        def train(self, mode=True):
+            self.weight.data += 1
+            return super().train(mode)
+
+    module = Merging()
+    module.weight = torch.nn.Parameter(torch.zeros(()))
+    judge(module, "attention", align="square", max_length=2)
+    assert (module.weight, module.training) == (0, True)
+
+
+def test_dropout_that_cannot_be_removed_gives_no_verdict():
+    class Own(twins.Attention):
+        def forward(self, q, k, v):
+            return super().forward(q, k, v * (torch.rand_like(v) > 0.1 * self.training))
+
+    report = judge(Own(), "attention", align="square", max_length=3, dtypes=["float32"])
+    assert (report.status, 'modes=["eval"]' in str(report)) == ("inconclusive", True)
+
+
 def test_an_ambient_autocast_is_no_fault():
     with torch.autocast("cpu", torch.bfloat16):
         report = judge(twins.plain(False), "attention", align="square", max_length=9)

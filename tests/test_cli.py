@@ -121,6 +121,8 @@ def test_vectors_are_strict_and_stand_alone(cli):
         inputs = {name: numbers(value) for name, value in case["inputs"].items()}
         if np.size(inputs.get("keep", inputs.get("a", 1))):  # An empty list has no dtype.
             convention = case["convention"] | {n: numbers(v) for n, v in case["convention"].items()}
+            if "see" in convention:
+                convention["see"] = lambda *_, table=convention["see"]: np.array(table)
             received = getattr(oracle, case["contract"])(**inputs, **convention)
             expected = numbers(case["expected"])
             many = CONTRACTS[case["contract"]].many

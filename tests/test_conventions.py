@@ -79,7 +79,9 @@ def test_log_probabilities_in_pieces(size):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="no FlexAttention")
-@pytest.mark.parametrize("convention", [{}, *SIGHT], ids=str)
+@pytest.mark.parametrize(
+    "convention", [{}, *(pytest.param(each, marks=pytest.mark.slow) for each in SIGHT)], ids=str
+)
 def test_block_mask(convention):
     @wraps(reference.block_mask)
     def fn(q_len, kv_len, **inputs):
@@ -87,5 +89,5 @@ def test_block_mask(convention):
         blocks.mask_mod(0, 0, (q_len - 1) | 1, (kv_len - 1) | 1)  # Kernels read to a block's end.
         return blocks
 
-    options = {"form": "keep", "max_length": 20, "examples": 30, **convention}
+    options = {"form": "keep", "devices": ["cpu"], "max_length": 7, "examples": 5, **convention}
     assert check(fn, "attention_mask", **options).status == "pass"

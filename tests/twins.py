@@ -146,6 +146,17 @@ def smoothed_and_shifted_twice_without_gradients(faulty):
     return smoothed_loss(2 if faulty else 1)
 
 
+@twin("loss", "loss.gradient", max_length=20)
+def backward_ignores_the_upstream_gradient(faulty):
+    def loss(logits, labels):
+        value = reference.loss(logits, labels)
+        if faulty and value.requires_grad:
+            value.register_hook(torch.ones_like)
+        return value + 0
+
+    return loss
+
+
 def picked(logits, tokens):
     return logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
 
@@ -329,6 +340,16 @@ def capped_alibi_forgets_far_keys(faulty):
 @twin("attention", "mask.window", exact=False, window=280, max_length=300)
 def alibi_hides_a_wide_window(faulty):
     return alibi(281 if faulty else 280)
+
+
+@twin("attention", "attention.hidden-inputs", exact=False, max_length=20, gradients=False)
+def scores_read_the_next_query(faulty):
+    return lambda q, k, v: alibi(9999)(q + faulty * q.roll(-1, 2), k, v)
+
+
+@twin("attention", "attention.gradient", exact=False, max_length=20)
+def keys_are_detached(faulty):
+    return lambda q, k, v: alibi(9999)(q, k.detach() if faulty else k, v)
 
 
 @twin("varlen_attention", "mask.documents")

@@ -49,12 +49,18 @@ def reseed(seed: int, own: Sequence[Any] = ()) -> None:
             (generator.manual_seed if hasattr(generator, "manual_seed") else generator.seed)(value)
 
 
+def torch_random_state(own: Sequence[Any] = ()) -> tuple[bytes, ...]:
+    """Of the generators of the CPU and of each CUDA device, and of any torch ones among `own`."""
+    of_torch = (each for each in (*global_generators(), *own) if hasattr(each, "manual_seed"))
+    return tuple(generator.get_state().numpy().tobytes() for generator in of_torch)
+
+
 def fingerprint(own: Sequence[Any]) -> tuple[int, int]:
     """A hash of the state of torch's generators, and one of all others', which it draws from."""
     generators = [*global_generators(), *own]
-    of_torch = [g.get_state().numpy().tobytes() for g in generators if hasattr(g, "manual_seed")]
+    of_torch = torch_random_state(own)
     others = [g.random() for g in generators if not hasattr(g, "manual_seed")]
-    return hash(tuple(of_torch)), hash(tuple(others))
+    return hash(of_torch), hash(tuple(others))
 
 
 @lru_cache(16)

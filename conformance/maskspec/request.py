@@ -16,6 +16,7 @@ from maskspec_spec.errors import SetupError, check_count, unknown
 from maskspec_spec.law import Law
 from maskspec_spec.laws import laws_of
 
+MODES = ("eval", "train", "as_found")
 SECONDS = 3600
 """The default limit. It is there to end a run that would never finish, not to plan one."""
 _QUIET_SECONDS = 5

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.utils._device import DeviceContext
 
 from maskspec_spec.errors import SetupError
 
@@ -18,6 +19,16 @@ def check_optional_tensors(**optional: object) -> None:
             check_tensors(**{name: value})
 
 
+def check_device(device: object) -> None:
+    if isinstance(device, str):
+        try:
+            torch.device(device)
+        except RuntimeError:
+            raise SetupError(
+                f'device must be one such as "cpu" or "cuda", not {device!r}'
+            ) from None
+
+
 def is_traced() -> bool:
     return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
@@ -30,6 +41,14 @@ def is_eager(like: Tensor) -> bool:
         or is_traced()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
+        or (torch._C._is_torch_function_mode_enabled() and not _only_sets_a_device())
         or like.is_meta
+    )
+
+
+def _only_sets_a_device() -> bool:
+    """`torch.set_default_device` is a function mode too, but records nothing."""
+    return all(
+        isinstance(mode, DeviceContext)
+        for mode in torch.overrides._get_current_function_mode_stack()
     )

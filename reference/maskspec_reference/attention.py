@@ -50,16 +50,16 @@ def attention(
 ) -> Tensor:
     """Scaled dot-product attention on (B, H, L, D). A query with no key gives 0.
 
-    It is causal unless given `mask`; `causal=True` applies both. An additive `mask` is a bias,
-    which hides a key where it is at or below `fill`, or is the dtype's lowest value. With fewer key
-    heads, each serves a run of neighbouring query heads.
+    It is causal unless given `mask`; `causal=True` or `see` applies both. An additive `mask` is a
+    bias, which hides a key where it is at or below `fill`, or is the dtype's lowest value. With
+    fewer key heads, each serves a run of neighbouring query heads.
     """
     _check_qkv(q, k, v)
     check_optional_tensors(mask=mask, valid=valid, segment_ids=segment_ids)
     check_form(form, fill)
     shapes.check_attention(q, k, v, mask, valid, segment_ids, axes)
     if causal is None:
-        causal, diagonal, see = (True, diagonal, see) if mask is None else (False, 0, None)
+        causal, diagonal = (True, diagonal) if mask is None or see else (False, 0)
     check_sight(causal, diagonal, align, window, see=see)
     attend = partial(_fused, q, k, v, axes)
     q_len, kv_len = (part.shape[axes.index("L")] for part in (q, k))

@@ -4,6 +4,7 @@ In eager mode on a CPU the writing is NumPy's: its calls cost less, its comparis
 and its allocator asks for huge pages, which spares a large mask most of its page faults.
 """
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -78,12 +79,10 @@ def range_mask(
         *(x.to(narrow)[:, None, :, None] for x in (start, stop)),
     ]
     keys, first, after = [part.numpy() for part in parts] if on_host(key) else parts
-    if visible:
-        mask = keys >= first
-        mask &= keys < after
-    else:
-        mask = keys < first
-        mask |= keys >= after
+    combine: Any = operator.and_ if visible else operator.or_
+    if on_host(key):  # In place, which not every transform allows.
+        combine = operator.iand if visible else operator.ior
+    mask = combine(keys >= first, keys < after) if visible else combine(keys < first, keys >= after)
     return torch.as_tensor(mask, device=key.device)
 
 

@@ -42,6 +42,7 @@ def loss(
     check_tensors(logits=logits, labels=labels)
     check_optional_tensors(loss_mask=loss_mask)
     shapes.check_loss(logits, "labels", labels, loss_mask)
+    shapes.check_label_convention(shifted, ignore_index)
     labels = labels.long() if loss_mask is None else labels.long().where(loss_mask, ignore_index)
     # Moving the labels spares a copy of the logits.
     targets = labels if shifted else pad(labels, (0, 1), value=ignore_index)[:, 1:]
@@ -84,12 +85,9 @@ def token_logprobs(
     shapes.check_loss(logits, "tokens", tokens, loss_mask)
     shapes.check_layout(tokens.shape, valid, segment_ids)
     targets, scored = tokens[:, 1:].long(), None
-    if valid is not None or segment_ids is not None:
+    if not (valid is None and segment_ids is None and loss_mask is None):
         real = torch.ones_like(tokens, dtype=torch.bool) if valid is None else valid
-        scored = scored_pairs(real, segment_ids)
-    if loss_mask is not None:
-        scored = loss_mask[:, 1:] if scored is None else scored & loss_mask[:, 1:]
-    if scored is not None:
+        scored = scored_pairs(real, segment_ids, loss_mask)
         targets = targets * scored  # A pad's id need not be a class.
     is_large = is_eager(logits) and logits.numel() > _piece_size(logits)
     try:

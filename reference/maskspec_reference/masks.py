@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskspec_reference.arguments import check_optional_tensors, check_tensors
+from maskspec_reference.arguments import check_device, check_optional_tensors, check_tensors
 from maskspec_reference.dense import band_mask, range_mask, where_true
 from maskspec_reference.ranges import Device, Sight, position_ids
 from maskspec_spec import shapes
@@ -54,6 +54,7 @@ def causal_mask(
     The dtype is float32 for an additive mask and bool for the other forms, unless given.
     """
     check_count("size", size)
+    check_device(device)
     check_choice("diagonal", diagonal, DIAGONALS)
     check_dense(1, size, size)
     return band_mask(size, size, -size, diagonal + 1, *_spelling(form, fill, dtype), device)
@@ -117,6 +118,7 @@ def attention_mask(
 def on_one_device(
     valid: Tensor | None, segment_ids: Tensor | None, device: Device
 ) -> tuple[Tensor | None, Tensor | None, Device]:
+    check_device(device)
     given = segment_ids if valid is None else valid
     if device is None and given is not None:
         device = given.device
@@ -140,7 +142,9 @@ def convert_mask(
     check_form(source)
     shapes.check_mask_dtype("mask", mask.dtype, source)
     shown, hidden, dtype = _spelling(target, fill, dtype)
-    is_hidden = mask < 0 if source == "additive" else (mask == 0) == (source == "keep")
+    is_hidden = mask < 0 if source == "additive" else mask != 0
+    if source == "keep":
+        is_hidden = ~is_hidden
     return where_true(~is_hidden if shown else is_hidden, shown or hidden, dtype)
 
 

@@ -31,8 +31,10 @@ def _real(tokens: Tensor, pad_value: float | None) -> Tensor:
     return ~tokens.isnan() if pad_value != pad_value else tokens != pad_value
 
 
-def scored_pairs(valid: Tensor, segment_ids: Tensor | None) -> Tensor:
-    scored = valid[:, :-1] & valid[:, 1:]
+def scored_pairs(
+    valid: Tensor, segment_ids: Tensor | None, loss_mask: Tensor | None = None
+) -> Tensor:
+    scored = valid[:, :-1] & (valid if loss_mask is None else valid & loss_mask)[:, 1:]
     return scored if segment_ids is None else scored & (segment_ids[:, :-1] == segment_ids[:, 1:])
 
 
@@ -79,7 +81,10 @@ def _zeros_for(stream: Sequence[Any], shape: tuple[int, ...]) -> tuple[Any, Any]
     kinds = {isinstance(row, Tensor) for row in stream}
     if len(kinds) > 1:
         raise SetupError("a stream of batch must be tensors in every row, or in none")
-    rows: Any = stream if True in kinds else list(map(np.asarray, stream))
+    try:
+        rows: Any = stream if True in kinds else list(map(np.asarray, stream))
+    except ValueError as error:
+        raise SetupError(f"each stream in batch must be numbers of shape (T): {error}") from None
     for row in rows:
         if row.ndim != 1 or (isinstance(row, np.ndarray) and row.dtype.kind not in "biuf"):
             found = f"{row.dtype} of shape {tuple(row.shape)}"
@@ -113,13 +118,13 @@ def labels(
     check_axes("tokens", tokens.shape, "B, T")
     shapes.check_layout(tokens.shape, valid, segment_ids)
     shapes.check_loss_mask(tokens.shape, loss_mask)
+    shapes.check_pad_value(pad_value)
+    shapes.check_label_convention(shifted, ignore_index)
     shapes.check_prompt_len(tokens.shape[0], prompt_len)
     _check_holds(tokens, "ignore_index", ignore_index)
     if not tokens.shape[1]:
         return tokens.clone()
-    scored = scored_pairs(valid, segment_ids)
-    if loss_mask is not None:
-        scored = scored & loss_mask[:, 1:]
+    scored = scored_pairs(valid, segment_ids, loss_mask)
     if prompt_len is not None:
         if is_eager(prompt_len) and prompt_len.is_cpu and min(prompt_len.tolist(), default=0) < 0:
             raise SetupError(f"prompt_len must be at least 0, not {int(prompt_len.min())}")
@@ -134,7 +139,7 @@ def shift_right(
     """Decoder inputs: the start id, then each label but the last, with pads for ignored ones."""
     check_tensors(labels=labels)
     check_axes("labels", labels.shape, "B, T")
-    shapes.check_ids(start_id=start_id, pad_value=pad_value)
+    shapes.check_ids(start_id=start_id, pad_value=pad_value, ignore_index=ignore_index)
     _check_holds(labels, "start_id", start_id)
     _check_holds(labels, "pad_value", pad_value)
     _check_holds(labels, "ignore_index", ignore_index)
@@ -149,6 +154,7 @@ def windows(tokens: Tensor, width: int) -> list[Tensor]:
     check_tensors(tokens=tokens)
     check_axes("tokens", tokens.shape, "T")
     check_count("width", width, 2)
+    tokens = tokens.view(len(tokens))  # A traced call then refuses another length.
     whole = max(len(tokens) - 1, 0) // (width - 1)
     rest = tokens[whole * (width - 1) :]
     pieces = list(torch.ops.aten.unbind_copy(tokens.unfold(0, width, width - 1))) if whole else []

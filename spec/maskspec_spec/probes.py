@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from maskspec_spec.floats import Array, Bools, epsilon, rounded
+from maskspec_spec.floats import Array, Bools, epsilon, lowest, rounded
+from maskspec_spec.law import require
 from maskspec_spec.oracle.masks import visible_in
 from maskspec_spec.sight import expected_sight, lengths
-from maskspec_spec.tolerance import largest_product
+from maskspec_spec.tolerance import FADED, coarse_softmax_error, largest_product
 from maskspec_spec.trial import Trial, once
 
 _WIDEST_PROBE = 64
@@ -76,7 +77,8 @@ def received_sight(trial: Trial) -> tuple[Bools, Bools]:
         cell = _most_abrupt(trial, missed)
         if abs(_weights_if_favoured(trial, keys[cell[3]])[cell[:3]]) > 0 and _fades(trial, cell):
             readable &= ~missed
-    if not trial.options.exact:  # It would hide a leak past a window in the same way.
+    if not trial.options.exact:
+        # A key just past a window may be leaking, with a weight that a bias has taken to 0.
         for place in np.flatnonzero(~visible[0, 0, -1, :-1] & visible[0, 0, -1, 1:])[-1:]:
             favoured = np.abs(_weights_if_favoured(trial, keys[place])) > 0
             seen[..., place] |= favoured & ~visible[..., place]
@@ -98,7 +100,7 @@ def _fades(trial: Trial, cell: tuple[np.intp, ...]) -> bool:
     """Whether a bias may explain a missing weight. A mask that hides with a weak fill does not."""
     weights, key = recovered_weights(trial)[0][cell[:3]], cell[3]
     beside = weights[max(key - 1, 0) : key + 2].max()
-    return not trial.options.exact or bool(0 < beside < 0.01 * weights.max())
+    return not trial.options.exact or bool(0 < beside < FADED * weights.max())
 
 
 def _weights_if_favoured(trial: Trial, key: int) -> Array:
@@ -130,3 +132,12 @@ def real_precision(trial: Trial) -> str | None:
             overflows = coarser == "tf32" and not np.isfinite(output(2**17)[ones > 0]).all()
             return "float16" if overflows else coarser
     return None
+
+
+def loosened_to(precision: str, trial: Trial) -> Trial:
+    """The same trial, for a kernel that is known to round to `precision`."""
+    q, k = (np.abs(trial.case[name].astype(np.float64)) for name in "qk")
+    product = float(q.max(axis=(0, 1, 2)) @ k.max(axis=(0, 1, 2)))
+    require(precision != "float16" or product < -lowest("float16"), "float16 overflows")
+    score = float(q.max() * k.max() / q.shape[-1] ** 0.5)
+    return replace(trial, coarse_error=coarse_softmax_error(precision, score))

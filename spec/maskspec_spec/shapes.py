@@ -133,8 +133,14 @@ def check_ids(**ids: object) -> None:
 
 
 def check_pad_value(pad_value: Any) -> None:
-    if not (pad_value is None or hasattr(pad_value, "__float__")):
-        raise SetupError(f"pad_value must be a number or None, not {pad_value!r}")
+    is_number = isinstance(pad_value, int | float) or getattr(pad_value, "ndim", None) == 0
+    if not (pad_value is None or is_number):
+        raise SetupError(f"pad_value must be one number or None, not a {type(pad_value).__name__}")
+
+
+def check_label_convention(shifted: object, ignore_index: object) -> None:
+    check_choice("shifted", shifted, (True, False))
+    check_ids(ignore_index=ignore_index)
 
 
 def row_lengths(batch: Sequence[Sequence[Sized]]) -> list[int]:

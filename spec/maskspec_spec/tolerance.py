@@ -60,6 +60,12 @@ def same_path_error(dtype: str) -> float:
     return min(2000 * epsilon(dtype), 0.1)
 
 
+FADED = 0.01
+"""A bias may explain a weight of 0 beside one that is below this share of its row's largest."""
+OWN_ROUNDING = 0.05
+"""What a kernel with its own rounding may move by, as a scale that it shares among steps moves."""
+VISIBLE_SHARE = 0.07
+"""Times a loss's rounding step, the most targets among which a change to one still shows."""
 ABOVE_NOISE = 30
 """A leak must be this many times the noise, which is only sampled once."""
 UNSTEADY = 100

@@ -137,6 +137,14 @@ class Trial:
     def but(self, **inputs: Any) -> "Trial":
         return self.on(self.case.but(**inputs))
 
+    def edited(self, **inputs: Any) -> "Trial":
+        """As `but`, and at any length if no comparison with the oracle covers the long cases."""
+        return (
+            self.but(**inputs)
+            if self.options.exact
+            else replace(self, case=self.case.but(**inputs))
+        )
+
     def _shaped(self, result: Array, name: str, shape: tuple[int, ...]) -> Array:
         if result.shape == shape:
             return result

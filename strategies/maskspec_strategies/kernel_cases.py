@@ -161,6 +161,8 @@ def _as_one_packed_row(edge: Edge) -> Edge:
     "varlen_attention",
     *(_as_one_packed_row(edge) for edge in _EDGES if not edge.get("rectangular")),
     *grid(_as_one_packed_row({**_GROUPED, "length": 9, "cuts": 2, "cut": (1, 5)}), group=(0, 1)),
+    # The first document has the mean length, and the others do not.
+    _as_one_packed_row({**_GROUPED, "group": 0, "length": 6, "cuts": 2, "cut": (2, 3)}),
     *grid(_as_one_packed_row({**_NARROW, **PLAIN, "length": 260, "cuts": 2}), cut=((64, 192),)),
     fitted=lambda setup: [*map(_as_one_packed_row, _fitted(setup))],
 )

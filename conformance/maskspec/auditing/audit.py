@@ -9,14 +9,13 @@ import numpy as np
 from maskspec import targets
 from maskspec.auditing.examples import as_stream, check_examples, with_clock
 from maskspec.reporting.report import Report
-from maskspec.request import Request
+from maskspec.request import MODES, Request
 from maskspec_spec.conventions import PAD_SIDES, PadSide
 from maskspec_spec.errors import SetupError, check_choice, check_count, unknown
 from maskspec_spec.interface import OPTIONAL_INPUTS, Interface, OutputAlign, valid_name
 from maskspec_spec.streams import Stream
 
 LONGEST_AUDITED = 2**15
-MODES = ("eval", "train", "as_found")
 
 
 def audit(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from maskspec.auditing import rewrites
 from maskspec.auditing.isolation import Isolation
 from maskspec.auditing.private import FunctionMode
+from maskspec.checking.modules import set_training
 from maskspec_spec.floats import epsilon
 from maskspec_spec.tolerance import JITTER, SCALES
 
@@ -40,11 +41,7 @@ def named(conditions: Conditions) -> str:
 
 def _set_mode(training: bool, isolation: Isolation) -> None:
     for root in isolation.roots:
-        try:
-            root.train(training)
-        except Exception:  # Some models override train() with their training loop.
-            for part in root.modules():
-                part.training = training
+        set_training(root, training)
 
 
 EVAL = Condition("eval", prepare=partial(_set_mode, False))

@@ -96,6 +96,15 @@ def inside_compiled() -> bool:
     return any(c.co_name == wrapper and c.co_filename.endswith("eval_frame.py") for c in codes)
 
 
+def is_compiled_callable(value: object) -> bool:
+    """Whether torch.compile made this function or module, or `compile()` was called on it."""
+    held = getattr(value, "__dict__", {}) if callable(value) else {}
+    marks = ("_torchdynamo_orig_callable", "_compiled_call_impl")
+    return any(held.get(mark) is not None for mark in marks) or "_orig_mod" in held.get(
+        "_modules", ()
+    )
+
+
 def compilation(enabled: bool, always: bool = False) -> AbstractContextManager[object]:
     """Run compiled code eagerly, or compiled however many shapes it has seen.
 

@@ -1,6 +1,7 @@
 """Reading a FlexAttention BlockMask as its kernel applies it."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 from maskspec.targets import describe_error
@@ -13,7 +14,7 @@ def is_block_mask(value: object) -> bool:
     return flex is not None and isinstance(value, flex.BlockMask)
 
 
-def applied(blocks: Any, case: Case) -> Any:
+def as_flex_attention_applies(blocks: Any, case: Case) -> Any:
     """True where a key is visible: in every full block, and where `mask_mod` says so in a partial.
 
     A block that is not listed is skipped, whatever `mask_mod` would say.
@@ -25,15 +26,20 @@ def applied(blocks: Any, case: Case) -> Any:
     rows = len(given[0]) if given and listed_rows == 1 else listed_rows
     try:
         q_len, kv_len = blocks.seq_lengths
-        partial = _times_listed(blocks, blocks.kv_num_blocks, blocks.kv_indices)
-        full = 0 * partial
-        if blocks.full_kv_num_blocks is not None:
-            full = _times_listed(blocks, blocks.full_kv_num_blocks, blocks.full_kv_indices)
+        grid = [-(-n // size) for n, size in zip((q_len, kv_len), blocks.BLOCK_SIZE, strict=True)]
+        partial, full = (_times_listed(blocks, f"{kind}kv", *grid) for kind in ("", "full_"))
+        backward = [_times_listed(blocks, f"{kind}q", *grid[::-1]).mT for kind in ("", "full_")]
         allowed = create_mask(blocks.mask_mod, rows, heads, q_len, kv_len, partial.device)
+        with suppress(IndexError):  # Unless mask_mod knows one head only, the kernel gives it all.
+            allowed = create_mask(blocks.mask_mod, rows, max(heads, 2), q_len, kv_len, full.device)
     except Exception as error:
         raise Violation(f"reading its BlockMask {describe_error(error)}") from error
     if (partial + full > 1).any():
         raise Violation("its BlockMask lists a block twice, so those keys would weigh double")
+    if blocks.q_indices is not None and not (
+        partial.equal(backward[0]) and full.equal(backward[1])
+    ):
+        raise Violation("its BlockMask lists other blocks for the backward pass")
 
     def for_each_cell(counts: Any) -> Any:
         by_query = (counts > 0).repeat_interleave(blocks.BLOCK_SIZE[0], dim=2)[:, :, :q_len]
@@ -45,13 +51,16 @@ def applied(blocks: Any, case: Case) -> Any:
     return visible[:, :1] if given or rows > 1 else visible[0, 0]
 
 
-def _times_listed(blocks: Any, counts: Any, columns: Any) -> Any:
-    """For each block, as (B, H, query blocks, key blocks)."""
+def _times_listed(blocks: Any, name: str, height: int, width: int) -> Any:
+    """How often one of a BlockMask's lists holds each block, as (B, H, height, width)."""
     import torch
 
-    needed = [-(-n // size) for n, size in zip(blocks.seq_lengths, blocks.BLOCK_SIZE, strict=True)]
-    if columns.shape[2] < needed[0]:
-        raise ValueError(f"it has {columns.shape[2]} rows of blocks, and needs {needed[0]}")
+    counts, columns = getattr(blocks, f"{name}_num_blocks"), getattr(blocks, f"{name}_indices")
+    if counts is None:
+        return blocks.kv_indices.new_zeros(*blocks.kv_indices.shape[:2], height, width)
+    if columns.shape[2] < height:
+        raise ValueError(f"{name}_indices has {columns.shape[2]} rows, and needs {height}")
     is_listed = torch.arange(columns.shape[-1], device=columns.device) < counts[..., None]
-    times = torch.zeros(*columns.shape[:3], max(needed[1], columns.shape[-1]), device=counts.device)
-    return times.scatter_add(-1, columns.long() * is_listed, is_listed.to(times.dtype))
+    times = columns.new_zeros(*columns.shape[:3], max(width, columns.shape[-1]))
+    times = times.scatter_add(-1, columns.long() * is_listed, is_listed.to(times.dtype))
+    return times[:, :, :height, :width]

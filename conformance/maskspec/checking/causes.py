@@ -14,8 +14,8 @@ from maskspec.request import Request
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.conventions import Options
 from maskspec_spec.errors import SetupError
-from maskspec_spec.law import NoEvidence, Raised, Violation
-from maskspec_spec.laws import LAWS, laws_of
+from maskspec_spec.law import NoEvidence, Raised, Rank, Violation
+from maskspec_spec.laws import laws_of
 from maskspec_spec.probes import received_sight
 from maskspec_spec.sight import expected_sight
 from maskspec_spec.trial import Trial
@@ -45,7 +45,7 @@ _MEANINGS: dict[tuple[str, Any], str] = {
     ("gradients", False): "it has no backward pass",
     ("axes", "BHLD"): "heads come before steps",
     ("axes", "BLHD"): "steps come before heads, as in FlashAttention and JAX",
-    ("exact", False): "it masks the right cells, but its values are not those of a plain softmax",
+    ("exact", False): "it masks the right cells, but has another scale, bias, cap or smoothing",
 }
 
 
@@ -54,7 +54,9 @@ def cause_of(request: Request, setup: Setup, failure: Evidence) -> str | None:
     if trial.size > _small(setup.options):
         return None  # Declarations are tried on small cases, which it passes as it is.
     for changes in _candidates(setup, trial, violation):
-        if ("exact", False) in changes and not _has_other_values(request, setup, failure, changes):
+        if ("exact", False) in changes and not _is_another_function(
+            request, setup, failure, changes
+        ):
             continue
         try:
             options = replace(setup.options, **dict(changes))
@@ -70,7 +72,8 @@ def cause_of(request: Request, setup: Setup, failure: Evidence) -> str | None:
         for align in ("bottom_right", "top_left", "square"):
             options = replace(setup.options, axes="BLHD", align=align, empty_rows="any")
             if _passes_small_cases(request, failure, setup, options):
-                return f"its layout is axes='BLHD' ({_MEANINGS['axes', 'BLHD']}): declare that"
+                rest = f"it then holds under align={align!r}, empty rows aside"
+                return f"it fits axes='BLHD' ({_MEANINGS['axes', 'BLHD']}): declare that; {rest}"
     return _slip(trial)
 
 
@@ -88,9 +91,9 @@ def _candidates(
         allowed -= {"form", "fill"}
     if "pad_value" in given:
         allowed -= {"pad_value"}
-    if comparison is not None:  # A wrong value is not mended by looking away.
+    if not _lacks_a_backward_pass(trial, violation):
         allowed -= {"gradients"}
-    if "fill" in contract.limits:  # Its fill is that of the masks given.
+    if "fill" in contract.limits:  # It makes no fill: it is given masks that have one.
         allowed -= {"fill"}
     changes = [c for c in _MEANINGS if c[0] in allowed and getattr(setup.options, c[0]) != c[1]]
     if not isinstance(violation, Raised):  # A wrong answer is no refusal.
@@ -105,17 +108,33 @@ def _candidates(
             yield first, second
 
 
-def _has_other_values(
+def _lacks_a_backward_pass(trial: Trial, violation: Violation) -> bool:
+    """A wrong gradient is not mended by looking away."""
+    return isinstance(violation, Raised) or (violation.case is None and trial.outcome.detached)
+
+
+def _is_another_function(
     request: Request, setup: Setup, failure: Evidence, changes: Sequence[tuple[str, Any]]
 ) -> bool:
     """Whether the plainest case differs from the oracle, as with a bias, a cap or smoothing.
 
-    A fault that needs rare cases is not explained by them, though `exact=False` would hide it.
+    A fault that needs rare cases, or breaks a law that `exact=False` does not judge, is not
+    explained by those.
     """
     others = {name: value for name, value in changes if name != "exact"}
     try:
         setup = replace(setup, options=replace(setup.options, **others))
     except SetupError:
+        return False
+    subject, laws = failure.detail[0].subject, laws_of(request.contract)
+    of_values = [law for law in laws if law.rank == Rank.CATCH_ALL]
+    loose = replace(setup, options=replace(setup.options, exact=False))
+    again = engine.cases(recipe_for(request.contract, loose)[0], [failure.case], 0)
+    broken = [law for law in laws if law.id == failure.law and law not in of_values]
+    if any(
+        e.outcome != "held"
+        for e in engine.search(again, broken, judge_for(request, subject, loose))
+    ):
         return False
     plain: dict[str, Any] = {
         "with *": False,
@@ -128,8 +147,8 @@ def _has_other_values(
     plain |= {"group": 0, "cuts": 0, "holes": False, "mask": "causal", "dtype": "float32"}
     edges = grid(plain, scores=("random", "offset"), spread=(2, 200))
     drawn = engine.cases(recipe_for(request.contract, setup)[0], edges, 0)
-    judge = judge_for(request, failure.detail[0].subject, setup)
-    return engine.failure_among(drawn, LAWS["call.oracle"], judge) is not None
+    found = engine.search(drawn, of_values, judge_for(request, subject, setup))
+    return any(each.outcome == "failed" for each in found)
 
 
 def _small(options: Options) -> int:

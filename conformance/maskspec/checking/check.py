@@ -10,9 +10,9 @@ from maskspec import engine, targets
 from maskspec.arrays import Arrays, dtype_name
 from maskspec.checking.counterexamples import counterexamples
 from maskspec.checking.judge import gaps_left_by_crashes, judge_for, with_gate
+from maskspec.checking.modules import left_as_found
 from maskspec.checking.special_ids import special_ids
 from maskspec.checking.subject_setup import names_of, prepared
-from maskspec.checking.torch_subjects import left_as_found
 from maskspec.randomness import random_state_kept
 from maskspec.reporting.report import Report
 from maskspec.request import Request
@@ -78,6 +78,7 @@ def check(
     build, edges = recipe_for(contract, setup)
     with random_state_kept(), left_as_found(fn), np.errstate(all="ignore"):
         if "vocabulary" in found.options:
+            # A few small cases, in which the subject is watched for the ids that it compares with.
             with_ids = [edge for edge in edges if "ids" in edge][:24:4] or edges[8:32:4]
             tried = with_ids if (arrays or found.arrays) == "torch" else []
             first = [case for _, case in engine.cases(build, tried, request.seed)] if tried else []
@@ -89,10 +90,14 @@ def check(
         judge = judge_for(request, subject, setup)
         evidence = engine.search(drawn, with_gate(request), judge)
         shown = counterexamples(request, subject, setup, evidence)
-    judged = {tuple(each.case.items()): each.size for each in evidence if each.case}
+    judged = {tuple(each.case.items()): each.size for each in evidence if each.case and each.law}
     notes = []
     if coarser := sorted({each.condition for each in evidence} - {""}):
-        notes.append(f"it rounds to {' and '.join(coarser)}, so values were compared as loosely")
+        notes.append(
+            f"it rounds to {' and '.join(coarser)}, so values were compared at that precision"
+        )
+    if refusals := [each.reason for each in evidence if each.outcome == "untried"]:
+        notes.append(f"{len(refusals)} cases were refused, and are not judged: {refusals[0]}")
     is_declared = options.causal is not None or options.see
     if setup.takes.get("mask", NO_DEFAULT) is not NO_DEFAULT and not is_declared:
         notes.append("without its mask it may be causal or two-way: declare causal to pin that")

@@ -1,11 +1,8 @@
 """Judging one call of a function by every law."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from maskspec.engine import Judge
 from maskspec.evidence import Evidence
@@ -14,11 +11,9 @@ from maskspec.request import Request
 from maskspec_spec.cases import Case, Subject
 from maskspec_spec.contract import Contract
 from maskspec_spec.contracts import contract_named
-from maskspec_spec.floats import lowest
-from maskspec_spec.law import Law, NoEvidence, Raised, Rank, Refused, Violation, require
+from maskspec_spec.law import Law, NoEvidence, Raised, Rank, Refused, Violation
 from maskspec_spec.laws import laws_of
-from maskspec_spec.probes import real_precision
-from maskspec_spec.tolerance import coarse_softmax_error
+from maskspec_spec.probes import loosened_to, real_precision
 from maskspec_spec.trial import Trial
 from maskspec_strategies.recipe import Setup
 
@@ -40,14 +35,10 @@ def _judge_within_its_precision(law: Law[Any], trial: Trial) -> str:
         law.judge(trial)
     except Violation as violation:
         is_of_values = violation.comparison is not None and not violation.comparison.sight
-        coarser = real_precision(trial) if is_of_values and trial.case["q"] is not None else None
-        if coarser is None:
+        is_kernel = trial.case["q"] is not None
+        if not (is_of_values and is_kernel and (coarser := real_precision(trial))):
             raise
-        q, k = (np.abs(trial.case[name].astype(np.float64)) for name in "qk")
-        product = float(q.max(axis=(0, 1, 2)) @ k.max(axis=(0, 1, 2)))
-        require(coarser != "float16" or product < -lowest("float16"), "float16 overflows")
-        score = float(q.max() * k.max() / q.shape[-1] ** 0.5)
-        law.judge(replace(trial, coarse_error=coarse_softmax_error(coarser, score)))
+        law.judge(loosened_to(coarser, trial))
         return coarser
     return ""
 
@@ -65,6 +56,7 @@ def judge_for(request: Request, subject: Subject, setup: Setup) -> Judge[Case]:
         except Violation as crash:
             may_refuse = case.has_grouped_heads and setup.options.key_heads is None
             if may_refuse and isinstance(crash, Raised):
+                yield Evidence("", "untried", f"with fewer key heads it {crash}")
                 return
             for gate in (law for law in laws if law.rank == Rank.GATE):
                 yield evidence(gate.id, "failed", str(crash), detail=(trial, crash))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from maskspec.checking.torch_subjects import is_compiled
+from maskspec.checking.modules import is_compiled
 from maskspec.references import referred_to
 from maskspec_spec.cases import Case, Subject
 from maskspec_spec.law import NoEvidence, Violation

@@ -10,7 +10,7 @@ import numpy as np
 
 from maskspec import arrays as boundary
 from maskspec.arrays import Arrays, is_tensor, to_numpy
-from maskspec.checking.block_masks import applied, is_block_mask
+from maskspec.checking.block_masks import as_flex_attention_applies, is_block_mask
 from maskspec.targets import describe_error
 from maskspec_spec.axes import as_given, as_judged
 from maskspec_spec.cases import Case, Outcome
@@ -43,7 +43,9 @@ def call(
             raise
         except (Exception, SystemExit) as error:
             raise Raised(describe_error(error)) from error
-    parts = _parts(contract, applied(result, case) if is_block_mask(result) else result)
+    parts = _parts(
+        contract, as_flex_attention_applies(result, case) if is_block_mask(result) else result
+    )
     return Outcome(
         arguments,
         dtypes=[boundary.dtype_name(getattr(part, "dtype", "list")) for part in parts],
@@ -139,7 +141,7 @@ def _gradients(
             inputs = list(leaves.values())
             found = list(torch.autograd.grad(output, inputs, weights, materialize_grads=True))
     except Exception as error:
-        raise Violation(f"its backward pass {describe_error(error)}") from error
+        raise Raised(f"its backward pass {describe_error(error)}") from error
     return {n: as_judged(to_numpy(x), case.axes) for n, x in zip(leaves, found, strict=True)}
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from maskspec import targets
 from maskspec.arrays import ARRAYS, Arrays
+from maskspec.checking.modules import Call, in_each_mode, modes_of, modules_of
 from maskspec.checking.subject import call
-from maskspec.checking.torch_subjects import Call, in_each_mode, modes_of, modules_of
 from maskspec.foreign.child import Child
 from maskspec_spec.cases import Layout, Subject
 from maskspec_spec.contract import Contract

@@ -9,13 +9,15 @@ from maskspec_spec.law import Rank, expect_equal, law, require
 from maskspec_spec.oracle.kernels import softmax
 from maskspec_spec.probes import among_all_keys, recovered_weights
 from maskspec_spec.sight import expected_sight
-from maskspec_spec.tolerance import LARGE_SCORE
+from maskspec_spec.tolerance import LARGE_SCORE, OWN_ROUNDING
 from maskspec_spec.trial import Trial
 
 _KERNELS = ("attention", "varlen_attention")
+_LONGEST_GRADIENT = 300
+"""Past this, only the zeros of a gradient are judged: its values need all scores at once."""
 
 
-@law("attention.grouped-heads", *_KERNELS, rank=Rank.FIRST)
+@law("attention.grouped-heads", *_KERNELS)
 def neighbouring_heads_share_a_key_head(trial: Trial) -> None:
     """With fewer key heads, each serves a run of neighbouring query heads, and no other.
 
@@ -82,12 +84,35 @@ def hidden_values_move_nothing(trial: Trial) -> None:
         np.abs(case["k"]).max() > LARGE_SCORE and (hidden & judged).any(),
         "no case has large scores",
     )
-    # A kernel with its own rounding may scale all values by the largest, which must then stay.
+    # A kernel with its own rounding may scale all values by the largest, so sizes are kept.
     others = -8 - case["v"] if trial.options.exact else -case["v"]
     edited = trial.but(v=np.where(hidden, others, case["v"]))
     message = "the output of query 0 moves from {want} to {got} when its hidden values change"
     first, moved = trial.result[:, :, :1], edited.result[:, :, :1]
     expect_equal(moved, first, message, where=judged, within=trial.tolerance)
+
+
+@law("attention.hidden-inputs", *_KERNELS, rank=Rank.DETAIL)
+def only_visible_inputs_move_a_query(trial: Trial) -> None:
+    """A query's output ignores the other queries, the other rows, and its hidden keys and values.
+
+    A kernel can give the right keys weight, and still mix later steps into its scores.
+    """
+    case, sight = trial.case, expected_sight(trial)
+    require(trial.size <= 4 or not trial.options.exact, "the oracle judges longer cases")
+    require(case["q"][..., -1].any(), "no case has unequal scores")
+    rows, _, q_len, _ = case["q"].shape
+    in_row = (np.arange(rows) == 0)[:, None, None, None]
+    query = (q_len - 1) // 2
+    kept = {"q": in_row & (np.arange(q_len) == query)[:, None]}
+    kept["k"] = kept["v"] = in_row & sight.visible[:, :, query, :, None]
+    judged = kept["q"] & sight.real_queries & ~sight.empty_rows
+    require(judged.any(), "no query could be judged")
+    edited = trial.edited(**{n: np.where(keep, case[n], -case[n]) for n, keep in kept.items()})
+    error = trial.tolerance if trial.options.exact else max(trial.tolerance, OWN_ROUNDING)
+    message = f"query {query} moves from {{want}} to {{got}} when all that it may not see changes"
+    within = error * np.abs(case["v"]).max()
+    expect_equal(edited.result, trial.result, message, where=judged, within=within)
 
 
 @law("attention.gradient", *_KERNELS, rank=Rank.DETAIL)
@@ -102,7 +127,7 @@ def hidden_keys_get_no_gradient(trial: Trial) -> None:
     q_len = case["q"].shape[2]
     # Asking only the first half of the queries leaves later keys hidden from all that ask.
     asking = sight.real_queries & (np.arange(q_len) < (q_len + 1) // 2)[:, None]
-    cotangent = np.ones_like(trial.result) * asking
+    cotangent = np.resize([1, -0.5, 1], trial.result.shape) * asking
     gradients = trial.outcome.gradients(cotangent)
     unseen = ~(sight.visible & asking).any(axis=-2)[..., None]
     for name, silent in {"v": unseen, "k": unseen, "q": ~asking | sight.empty_rows}.items():
@@ -111,7 +136,7 @@ def hidden_keys_get_no_gradient(trial: Trial) -> None:
         expect_equal(gradient, 0, message, where=silent, axes=("step", "feature"))
         message = f"{name}[{{step}}] gets the gradient {{got}}"
         expect_equal(gradient, 0, message, where=np.isnan(gradient), axes=("step", "feature"))
-    if trial.options.exact and q_len <= 300:
+    if q_len <= _LONGEST_GRADIENT:
         _expect_gradients_of_softmax(trial, cotangent, gradients)
 
 
@@ -122,10 +147,12 @@ def _expect_gradients_of_softmax(
     heads = case["q"].shape[1]
     q, k, v = (case[n].astype(np.float64).repeat(heads // case[n].shape[1], axis=1) for n in "qkv")
     scale = q.shape[-1] ** -0.5
-    scores, error = q @ k.swapaxes(-1, -2) * scale, np.abs(trial.result - trial.expected[0])
+    scores, exact = q @ k.swapaxes(-1, -2) * scale, trial.options.exact
     # Kernels rebuild large scores' weights from a rounded sum, and a wrong output has its own law.
-    is_right = (error * cotangent).max() <= trial.tolerance * np.abs(v).max()
-    if case.dropout or not is_right or np.abs(scores).max() >= LARGE_SCORE:
+    if case.dropout or np.abs(scores).max() >= LARGE_SCORE:
+        return
+    error = np.abs((trial.result - trial.expected[0]) * cotangent).max() if exact else 0
+    if not error <= trial.tolerance * np.abs(v).max():
         return
     weights, pull = softmax(scores, expected_sight(trial).visible), cotangent @ v.swapaxes(-1, -2)
     of_scores = weights * (pull - (weights * pull).sum(axis=-1, keepdims=True)) * scale
@@ -139,4 +166,5 @@ def _expect_gradients_of_softmax(
         expected = (factor @ other).reshape(rows, own_heads, -1, *rest).sum(axis=2)
         within = 2 * trial.tolerance * max(1, (size @ np.abs(other)).max()) * heads / own_heads
         message = name + " gets gradient {got} for {want}"
-        expect_equal(gradients[name], expected, message, within=within)
+        judged = exact or not gradients[name].any()  # Whatever its bias, it must have some.
+        expect_equal(gradients[name], expected, message, where=judged, within=within)

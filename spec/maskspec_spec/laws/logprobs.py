@@ -4,7 +4,7 @@ import numpy as np
 
 from maskspec_spec.floats import Bools, epsilon
 from maskspec_spec.law import Rank, expect_equal, law, require
-from maskspec_spec.oracle.kernels import softmax
+from maskspec_spec.laws.loss import softmax_minus_target
 from maskspec_spec.oracle.shifts import scored_pairs
 from maskspec_spec.trial import Trial, once
 
@@ -46,12 +46,12 @@ def gradient_is_target_minus_softmax(trial: Trial) -> None:
     """
     case, scored = trial.case, np.pad(_scored(trial), ((0, 0), (0, 1)))
     require(scored.any(), "no case has a pair to score")
-    # Unequal weights show a backward pass that pairs them with the wrong steps.
-    weights = (1 + np.arange(scored.size).reshape(scored.shape) % 3) / 4
+    # Weights differ, in sign too, as advantages do. A backward pass must follow them.
+    weights = np.resize([-0.5, 1, 0.25], scored.shape)
     gradient = trial.outcome.gradients(weights[:, :-1])["logits"]
     logits = case["logits"].astype(np.float64)
-    is_target = np.arange(logits.shape[-1]) == np.roll(case["tokens"], -1, axis=1)[..., None]
-    expected = (is_target - softmax(logits, np.ones((), bool))) * (scored * weights)[..., None]
+    targets = np.roll(case["tokens"], -1, axis=1)
+    expected = -softmax_minus_target(logits, targets) * (scored * weights)[..., None]
     error = trial.tolerance + epsilon(case.dtypes["logits"]) * np.abs(logits).max()
     message = "step {step} gets gradient {got}, not {want}"
     expect_equal(gradient, expected, message, within=scored[..., None] * error, axes=("step", "id"))

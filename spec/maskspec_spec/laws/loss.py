@@ -8,8 +8,11 @@ from maskspec_spec.floats import Array, Bools, epsilon, smallest
 from maskspec_spec.law import Rank, Violation, expect_equal, law, require
 from maskspec_spec.oracle.kernels import softmax
 from maskspec_spec.oracle.losses import step_targets
+from maskspec_spec.tolerance import VISIBLE_SHARE
 from maskspec_spec.trial import Trial, once
 
+_UPSTREAM = -2.0
+"""The gradient that reaches the loss. It is not 1, since accumulation and scalers change it."""
 _MOST_TRIED = 8
 """Without gradients, each target that is tried costs two calls."""
 
@@ -21,6 +24,12 @@ def _targets(trial: Trial) -> tuple[Array, Bools]:
     return targets, targets != options.ignore_index
 
 
+def softmax_minus_target(logits: Array, targets: Array) -> Array:
+    """The gradient of each step's cross-entropy."""
+    is_target = np.arange(logits.shape[-1]) == targets[..., None]
+    return np.asarray(softmax(logits, np.ones((), bool)) - is_target)
+
+
 def _denominator(trial: Trial) -> int:
     return int(trial.case["total_targets"] or _targets(trial)[1].sum())
 
@@ -29,7 +38,7 @@ def _denominator(trial: Trial) -> int:
 def _gradient(trial: Trial) -> Array:
     if trial.outcome.detached and not _targets(trial)[1].any():
         return np.zeros(trial.case["logits"].shape)  # A constant 0 needs no graph.
-    return trial.outcome.gradients(np.ones(()))["logits"]
+    return trial.outcome.gradients(np.array(_UPSTREAM))["logits"] / _UPSTREAM
 
 
 @law("loss.scored-only", "loss")
@@ -42,7 +51,7 @@ def unscored_logits_move_nothing(trial: Trial) -> None:
     require(scored.any() and not scored.all(), "no case has both scored and unscored steps")
     unscored = np.argwhere(~scored)[0]
     peaked = 8 * (np.arange(logits.shape[-1]) == 0).astype(logits.dtype)
-    edited = trial.but(logits=np.where(scored[..., None], logits, peaked))
+    edited = trial.edited(logits=np.where(scored[..., None], logits, peaked))
     what = f"unscored logits change, such as those of step {unscored[1]}"
     message = "the loss moves from {want} to {got} when " + what
     expect_equal(edited.result, trial.result, message, within=trial.tolerance * abs(trial.result))
@@ -50,15 +59,17 @@ def unscored_logits_move_nothing(trial: Trial) -> None:
 
 @law("loss.every-target", "loss")
 def each_target_is_scored(trial: Trial) -> None:
-    """From equal logits, raising a step's own target lowers the loss most.
+    """Among equal logits, a step's own target is the one that the loss singles out.
 
     This holds under smoothing, caps and weights too. A loss that skips a target, or scores a step
     against another step's label, still falls.
     """
     case, (targets, scored) = trial.case, _targets(trial)
     require(scored.any(), "no case has a target")
-    # The oracle's value and gradient say more, where they apply.
-    require(not trial.options.exact or (trial.size <= 3 and len(scored) == 1), "no case is short")
+    is_tiny = trial.size <= 3 and len(scored) == 1
+    require(is_tiny or not trial.options.exact, "the oracle judges larger cases")
+    if not np.isfinite(trial.result):
+        raise Violation(f"the loss of {scored.sum()} targets is {trial.result}")
     equal = replace(trial, case=case.but(logits=np.zeros_like(case["logits"])))
     if case.gradients and not trial.outcome.detached:
         gradient = _gradient(equal)
@@ -67,7 +78,9 @@ def each_target_is_scored(trial: Trial) -> None:
             raise _not_scored(row, step, targets)
         return
     step_size = max(map(epsilon, [case.dtypes["logits"], *trial.outcome.dtypes]))
-    require(scored.sum() * step_size < 0.07, "one target is lost in the rounding of the loss")
+    require(
+        scored.sum() * step_size < VISIBLE_SHARE, "one target is lost in the rounding of the loss"
+    )
     places = np.argwhere(scored)
     for row, step in places[np.unique(np.linspace(0, len(places) - 1, _MOST_TRIED).astype(int))]:
         losses = []
@@ -75,7 +88,7 @@ def each_target_is_scored(trial: Trial) -> None:
             logits = np.zeros_like(case["logits"])
             logits[row, step, raised] = 4
             losses.append(replace(trial, case=case.but(logits=logits)).result)
-        if not losses[1] - losses[0] > step_size * abs(losses[1]):
+        if not abs(losses[1] - losses[0]) > step_size * abs(losses[1]):
             raise _not_scored(row, step, targets)
 
 
@@ -128,8 +141,7 @@ def gradient_is_softmax_minus_target(trial: Trial) -> None:
     require(trial.options.exact or scored.any(), "no case has a target")
     gradient = _gradient(trial)
     count = max(_denominator(trial), 1)
-    is_target = np.arange(logits.shape[-1]) == targets[..., None]
-    expected = (softmax(logits, np.ones((), bool)) - is_target) * scored[..., None] / count
+    expected = softmax_minus_target(logits, targets) * scored[..., None] / count
     message = "step {step} gets gradient {got}, not {want}"
     error = trial.tolerance / count if trial.options.exact else np.inf
     within = np.where(scored[..., None], max(error, smallest(trial.case.dtypes["logits"])), 0)

@@ -45,8 +45,8 @@ def attention(
     shapes.check_attention(q, k, v, mask, optional(valid), optional(segment_ids), axes)
     q, k, v = (as_judged(part, axes) for part in (q, k, v))
     rows, heads, q_len, head_size = q.shape
-    if causal is None and mask is not None:
-        sight |= {"causal": False, "diagonal": 0, "see": None}
+    if causal is None and mask is not None and sight.get("see") is None:
+        sight |= {"causal": False, "diagonal": 0}
     sight = {"causal": causal is not False, "form": "keep", **sight}
     visible = attention_mask(q_len, k.shape[2], window, None, None, valid, segment_ids, **sight)
     bias: Any = 0
