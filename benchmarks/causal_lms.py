@@ -1,6 +1,6 @@
 """Audit `model.future` on a tiny random version of each causal-LM type of transformers.
 
-python benchmarks/causal_lms.py [--gathered-experts] [TYPE ...]
+python benchmarks/causal_lms.py [--gathered-experts] [--no-mask] [TYPE ...]
 """
 
 import sys
@@ -52,9 +52,12 @@ CAUSES = {
 
 
 def audited(model):
+    def forward(x):
+        mask = None if "--no-mask" in sys.argv else torch.ones_like(x)
+        return model(x, attention_mask=mask, use_cache=False)
+
     return maskspec.audit(
-        # A mask of ones keeps some types from reading the ids in Python, to warn of pads.
-        lambda x: model(x, attention_mask=torch.ones_like(x), use_cache=False),
+        forward,
         maskspec.ids(model.get_input_embeddings().weight.shape[0]),
         laws=["model.future", "model.newest"],
         length=[12, 40],
@@ -78,6 +81,8 @@ def outcome(model_type, **options):
         return "confirmed" if audited(model).status == "pass" else "unexplained", cause
     if result.status in ("failed", "inconclusive"):
         return result.status, result.reason
+    if "every pair" in result.reason:
+        return "covered", result.reason.rpartition(": ")[2].partition(" kept")[0]
     return result.status, "".join(note for note in report.notes if note.startswith("no proof"))
 
 

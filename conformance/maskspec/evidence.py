@@ -8,6 +8,7 @@ Outcome = Literal[
     "held",
     "failed",
     "proved",  # A trace rules out what the law's dependency forbids.
+    "covered",  # The same, given that some modules keep steps apart, as they did when sampled.
     "unproved",  # A trace does not.
     "rounding",  # It held, but for a difference that a dtype coarser than float64 may explain.
     "rounding in float64",

@@ -1,8 +1,12 @@
 """What a model does in each mode: its code paths, its draws, its state and its special ids."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
+
+from torch import nn
 
 from maskspec.auditing.conditions import (
     AS_FOUND,
@@ -13,26 +17,29 @@ from maskspec.auditing.conditions import (
     Condition,
     Conditions,
 )
-from maskspec.auditing.model import Model
-from maskspec.auditing.observation import Observation, observed
+from maskspec.auditing.model import Model, Output
+from maskspec.auditing.observation import Observation
+from maskspec.auditing.private import OperationMode
 from maskspec.auditing.probe import first_arrays, probe_batch
 from maskspec.auditing.schedule import LARGE_MODEL
 from maskspec.auditing.snapshot import Snapshot
 from maskspec.references import referred_to
+from maskspec_spec.batch import Batch
 from maskspec_spec.law import Violation
 
 _MOST_SPECIAL = 12
 
 
 def paths_through(model: Model, modes: Sequence[Condition], length: int) -> Iterator[Conditions]:
-    """Each distinct mode with gradients as it is mostly run, and then with them the other way."""
-    flags = {}
-    for mode in modes:
-        with suppress(Violation):  # A module that only this mode calls is adopted.
-            first_arrays(model, (mode, NO_GRADIENTS), probe_batch(model.interface, length))
-    for mode in modes:
-        model.make_ready((mode,))
-        flags[mode] = [module.training for module in model.isolation.modules]
+    """Each distinct mode with gradients as it is mostly run, and then with them the other way.
+
+    The model has been probed in the first mode.
+    """
+    for mode in modes[1:]:
+        if mode != AS_FOUND or _flags(model, mode) not in (_flags(model, m) for m in modes[:-1]):
+            with suppress(Violation):  # A module that only this mode calls is adopted.
+                first_arrays(model, (mode, NO_GRADIENTS), probe_batch(model.interface, length))
+    flags = {mode: _flags(model, mode) for mode in modes}
     for mode in modes:
         if any(flags[mode] == flags[other] for other in modes[: modes.index(mode)]):
             continue
@@ -44,41 +51,69 @@ def paths_through(model: Model, modes: Sequence[Condition], length: int) -> Iter
         yield from ((mode, way) for way in ways)
 
 
+def _flags(model: Model, mode: Condition) -> list[bool]:
+    isolation = model.isolation
+    if mode != AS_FOUND:
+        model.make_ready((mode,))
+    found = isolation.found_training
+    matter = [part for part in isolation.modules if part not in isolation.roots or _has_modes(part)]
+    return [found[part] if mode == AS_FOUND else part.training for part in matter]
+
+
+def _has_modes(root: nn.Module) -> bool:
+    """False for a bare function that is wrapped as a module, and that `eval()` never reaches."""
+    own = (vars(kind).values() for kind in type(root).__mro__ if kind not in nn.Module.__mro__)
+    functions = [inspect.unwrap(value) for values in own for value in values if callable(value)]
+    names = {
+        name for each in functions if inspect.isfunction(each) for name in each.__code__.co_names
+    }
+    return bool(root.state_dict() or [*root.children()] or "training" in names)
+
+
 def _runs(model: Model, conditions: Conditions, length: int) -> bool:
     with suppress(Violation):
-        return bool(model.run(probe_batch(model.interface, length), conditions, 0))
+        return bool(model.rehearse(probe_batch(model.interface, length), conditions, 0))
     return False
 
 
-def observations(
+def surveyed(
     model: Model, paths: Sequence[Conditions], lengths: Sequence[int]
-) -> list[Observation]:
-    """Every path at the first length, and the main ones at the others, where other code may run."""
-    main = {path[0]: path for path in reversed(paths)}.values()
-    is_large = sum(weight.numel() for weight in model.isolation.weights) > LARGE_MODEL
-    places = [(path, lengths[0]) for path in paths]
-    places += [(path, n) for path in (paths[:1] if is_large else main) for n in lengths[1:]]
-    return [observed(model, probe_batch(model.interface, n), path, 0) for path, n in places]
+) -> tuple[Model, list[Conditions], bool]:
+    """The model with its special ids and its moving state, the paths that draw random numbers,
+    and whether any code is compiled.
 
-
-def drawing_and_moving(
-    model: Model, paths: Sequence[Conditions], length: int
-) -> tuple[list[Conditions], str]:
-    """The paths that draw random numbers, and the name of any state that each call moves on."""
-    batch, drawing, moving = probe_batch(model.interface, length), [], list[object]()
-    for conditions in paths:
+    Every path is watched at the first length, and the main ones at the others, where other code
+    may run.
+    """
+    seen, drawing, moving = Observation(), [], list[object]()
+    batch = probe_batch(model.interface, lengths[0])
+    for path in paths:
         with suppress(Violation):
-            output = model.run(batch, conditions, 0)
+            model.make_ready(path)
+            ready = Snapshot(model.isolation.modules).summary()
+            output = _watched(model, batch, path, seen)
             if output.torch_draws or output.other_draws:
-                drawing.append(conditions)
-            once = Snapshot(model.isolation.modules).summary()
-            model.run(batch, conditions, 0, fresh=False)
-            twice = Snapshot(model.isolation.modules).summary()
-            moving += [name for (name, a), (_, b) in zip(once, twice, strict=False) if a != b]
-    return drawing, str(moving[0]) if moving else ""
+                drawing.append(path)
+            if (once := Snapshot(model.isolation.modules).summary()) != ready:
+                model.rehearse(batch, path, 0, fresh=False)
+                twice = Snapshot(model.isolation.modules).summary()
+                moving += [name for (name, a), (_, b) in zip(once, twice, strict=False) if a != b]
+    main = {path[0]: path for path in reversed(paths)}.values()
+    for path, length in product(paths[:1] if model.size > LARGE_MODEL else main, lengths[1:]):
+        with suppress(Violation):
+            _watched(model, probe_batch(model.interface, length), path, seen)
+    model = replace(model, moving_state=str(moving[0]) if moving else "")
+    return _with_special_ids(model, seen.compared), drawing, seen.compiled
 
 
-def with_special_ids(model: Model, compared: Sequence[int]) -> Model:
+def _watched(model: Model, batch: Batch, path: Conditions, seen: Observation) -> Output:
+    """Some kernels, such as FlexAttention's, refuse to be watched, and are then only run."""
+    with suppress(Violation):
+        return model.rehearse(batch, path, 0, within=OperationMode(seen.record))
+    return model.run(batch, path, 0)
+
+
+def _with_special_ids(model: Model, compared: Sequence[int]) -> Model:
     """Ids that the code compares with are drawn often, and so are constants that it holds."""
     kinds = dict.fromkeys(map(type, model.isolation.modules))
     own = [vars(kind).get("forward") for kind in kinds if not kind.__module__.startswith("torch.")]

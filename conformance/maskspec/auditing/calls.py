@@ -33,7 +33,7 @@ class Calls:
 
     def second(self, experiment: Experiment, conditions: Conditions) -> Output:
         for number, batch in enumerate(experiment.after):
-            self.model.run(batch, conditions, self.seed, fresh=not number)
+            self.model.rehearse(batch, conditions, self.seed, fresh=not number)
         stepwise, fresh = experiment if experiment.splits else None, not experiment.after
         return self.model.run(
             experiment.second, conditions, self.seed, stepwise=stepwise, fresh=fresh

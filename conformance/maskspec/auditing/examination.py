@@ -20,7 +20,7 @@ from maskspec.auditing.model import Model
 from maskspec.auditing.notes import notes_on
 from maskspec.auditing.probe import Probe, probed
 from maskspec.auditing.reach import idle_streams, reaches
-from maskspec.auditing.schedule import LARGE_MODEL, Run, schedule
+from maskspec.auditing.schedule import LARGE_MODEL, Run, is_costly, schedule
 from maskspec.evidence import Evidence
 from maskspec.randomness import is_generator, random_state_kept
 from maskspec.references import referred_to
@@ -76,13 +76,10 @@ def examine(
 
 def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Examination:
     model, lengths = probe.model, probe.lengths
-    seen = behaviour.observations(model, paths, lengths)
-    drawing, moving_state = behaviour.drawing_and_moving(model, paths, lengths[0])
-    model = behaviour.with_special_ids(model, [n for each in seen for n in each.compared])
-    model = replace(model, moving_state=moving_state)
-    size = sum(map(torch.numel, model.isolation.weights)) if model.arrays == "torch" else None
+    model, drawing, compiled = behaviour.surveyed(model, paths, lengths)
+    size = model.size if model.arrays == "torch" else None
     large, every_length = (size or 0) > LARGE_MODEL, sorted(lengths + probe.more_lengths)
-    facts: dict[str, Any] = {"compiled": any(each.compiled for each in seen), "drawing": drawing}
+    facts: dict[str, Any] = {"compiled": compiled, "drawing": drawing}
     edges = schedule(
         model.interface, lengths, paths, parameters=size, more_lengths=probe.more_lengths, **facts
     )
@@ -91,7 +88,14 @@ def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Ex
     )
     runs = [run for _, run in drawn]
 
-    doubts, idle = probe.doubts, idle_streams(model, runs)
+    measured_at = lengths[:2][-1] if large else lengths[-1]
+    measured = next(r for r in runs if r[0].batch.length == measured_at and "trace" in r[2])
+    reach = reaches(model, measured, one_row=is_costly(size, lengths))
+    idle = idle_streams(model, runs, read=[name for name in reach if reach[name].is_read])
+    for name, stream in model.interface.streams.items():
+        if stream.see != "never" and name not in idle:
+            reach[name] = replace(reach[name], is_read=True)
+    doubts = probe.doubts
     if idle:
         why = f"changing {', '.join(idle)} moves no output, so no leak could show"
         mend = 'leave it out, or declare it with see="never"'
@@ -104,12 +108,6 @@ def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Ex
     evidence += [Evidence(law_id, "unsure", why) for why in doubts for law_id in applicable]
     evidence = with_unmoved_settled(evidence)
 
-    measured_at = lengths[:2][-1] if large else lengths[-1]
-    reach = reaches(
-        model,
-        next(run for run in runs if run[0].batch.length == measured_at and "trace" in run[2]),
-        idle,
-    )
     shown: dict[str, Counterexample] = {}
     for law, failure in request.failures(evidence):
         attempts = (80 if large else 400) // (4 if shown else 1)

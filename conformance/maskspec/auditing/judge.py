@@ -1,6 +1,6 @@
 """Judging one case of a model by every law: a proof where it can be had, and experiments."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -12,7 +12,7 @@ from maskspec.auditing.conditions import COMPILED, EXTRA, FLOAT64
 from maskspec.auditing.experiments import evidence_from, with_scale_found
 from maskspec.auditing.model import Model
 from maskspec.auditing.proof import place_of, proofs
-from maskspec.auditing.schedule import Run
+from maskspec.auditing.schedule import Run, Task
 from maskspec.engine import SMALL
 from maskspec.evidence import DOUBTS, Evidence
 from maskspec_spec.dependency import Dependency
@@ -44,9 +44,9 @@ def judge(
             is_shown = any(e.law == law.id and e.outcome == "held" for e in earlier)
             if tasks & {"compare", "sweep", "sweep each layout"} and not is_shown:
                 due.append(law)
-        elif law.dependency or "compare" in tasks:
+        elif law.dependency or _compares(law, tasks):
             due.append(law)
-    traced = list(proofs(calls, case, conditions, allowed)) if "trace" in tasks and allowed else []
+    traced = list(proofs(calls, run, allowed, earlier)) if "trace" in tasks and allowed else []
     yield from traced
     unsteady = any(e.outcome == "unsteady" and e.mode == conditions[0].name for e in earlier)
     # Once a law has failed, rows may be mixed, and a cut for each would seldom settle anything.
@@ -54,20 +54,35 @@ def judge(
     resolved = cache(lambda: with_scale_found(model, case, conditions))
     for law in due:
         own = [each for each in (*earlier, *traced) if each.law == law.id]
-        suspects = {e.place: e.columns for e in own if e.outcome in ("proved", "unproved")}
+        traces = {e.place: e for e in own if e.outcome in ("proved", "covered", "unproved")}
         # Where the plain call is proved, rounding has no path from a hidden cell to an output.
-        exact = conditions[-1] in EXTRA and suspects.get(place_of(case, conditions[:-1])) == ()
-        open_columns = suspects.get(place_of(case, conditions), tuple(case.columns.tolist()))
+        plain = traces.get(place_of(case, conditions[:-1]))
+        exact = conditions[-1] in EXTRA and plain is not None and plain.outcome == "proved"
+        open_columns = _left_open(traces.get(place_of(case, conditions)), run)
         open_columns = tuple(c for c in open_columns if case.real[:, c].any())
         known = {"exact": exact, "unsteady": unsteady}
         attempt = partial(_attempt, calls, law, run, resolved, known)
         try:
-            if open_columns or tasks & {"confirm", "compare"}:
+            if open_columns or "confirm" in tasks or _compares(law, tasks):
                 yield from _experiments(law, run, own, open_columns, exact, attempt, rows_apart)
         except Unsure as doubt:  # Another case may settle it.
             yield Evidence(law.id, "nothing judged", str(doubt))
         except NoEvidence as lack:
             yield Evidence(law.id, "not applicable", str(lack))
+
+
+def _compares(law: Law[Any], tasks: Collection[Task]) -> bool:
+    return "compare" in tasks or ("compare layout" in tasks and law.needs is not None)
+
+
+def _left_open(trace: Evidence | None, run: Run) -> tuple[int, ...]:
+    """The columns that experiments must try. A sampled module spares none where they are cheap."""
+    case, _, tasks = run
+    if trace is None:
+        return tuple(case.columns.tolist())
+    draws_again = "sample" in tasks and trace.outcome == "covered" and trace.detail
+    is_short = trace.outcome == "covered" and case.batch.length <= SMALL
+    return tuple(case.columns.tolist()) if draws_again or is_short else trace.columns
 
 
 def _attempt(
@@ -103,8 +118,8 @@ def _experiments(
     is_ambiguous, edits = any(each.outcome == "ambiguous" for each in own), 0
     for cut in _cuts(run, open_columns, unswept, rows_apart) if law.by_cuts else [0]:
         for experiment in law.judge(replace(case, cuts=[cut])):
-            confirms = "confirm" in tasks and edits < _CONFIRMING_EDITS
-            is_due = "compare" in tasks if experiment.change else open_columns or confirms
+            confirms = "confirm" in tasks and edits < _confirming_edits(law, run)
+            is_due = _compares(law, tasks) if experiment.change else open_columns or confirms
             if not is_due or (experiment.needs_align and is_ambiguous):
                 continue
             edits += 0 if experiment.change else 1
@@ -121,6 +136,13 @@ def _experiments(
                 or (law.needs_one_case and found.outcome == "held")
             ):
                 return
+
+
+def _confirming_edits(law: Law[Any], run: Run) -> int:
+    """Where a layout has a run of its own, only its own laws are confirmed, and by one edit."""
+    if "compare layout" in run[2]:
+        return 1 if law.needs or law.by_cuts else 0
+    return _CONFIRMING_EDITS
 
 
 def _sweep_of(run: Run, exact: bool) -> Hashable:
@@ -148,7 +170,7 @@ def _cuts(run: Run, open_columns: Sequence[int], unswept: list[int], rows_apart:
     rows = len(case.batch.valid)
     together = [np.resize(unswept[n : n + rows], (rows, 1)) for n in range(0, len(unswept), rows)]
     # Half precision merges late positions first, so the last cut that hides anything is tried.
-    sampled = [columns[-2], *shuffled[: _SAMPLED_CUTS - 1]]
+    sampled = [sorted(columns)[-2], *shuffled[: _SAMPLED_CUTS - 1]]
     return [*sampled, *(together if rows_apart else unswept)]
 
 

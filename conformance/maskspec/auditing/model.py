@@ -1,7 +1,7 @@
 """Calling the user's model on a batch, under some conditions."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,8 +13,10 @@ from torch import Tensor
 from maskspec.arrays import Arrays, dtype_name, native, to_numpy
 from maskspec.auditing import private
 from maskspec.auditing.conditions import COMPILED, FLOAT64, Conditions, named
+from maskspec.auditing.dry_run import dry_run
 from maskspec.auditing.isolation import Isolation
 from maskspec.auditing.outputs import arrays_in, as_tensor, untrimmed
+from maskspec.auditing.trace.bypass import Bypassed
 from maskspec.randomness import fingerprint, fingerprint_if_unused, global_generators, reseed
 from maskspec.targets import describe_error
 from maskspec_spec.batch import Batch
@@ -24,6 +26,9 @@ from maskspec_spec.law import Violation
 from maskspec_spec.models import Experiment
 from maskspec_spec.oracle import position_ids
 from maskspec_spec.streams import TIME
+
+_LEAST_FOR_DRY_RUNS = 300_000
+"""Parameters. A smaller model spends its time in Python, and not in products."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class Model:
     """How many first columns are NaN whatever the input, as those of a rolling mean are."""
     moving_state: str = ""
     """The name of anything in its modules that each call moves on, such as a counter."""
+    bypassed: Bypassed = field(default_factory=Bypassed)
     before_call: Callable[[str], None] = field(default=lambda doing: None)
 
     def inputs(self, batch: Batch, conditions: Conditions) -> dict[str, Any]:
@@ -77,6 +83,14 @@ class Model:
                 )
             inputs[name] = native(values, self.arrays, dtype, str(like.device))
         return inputs
+
+    @property
+    def size(self) -> int:
+        return sum(weight.numel() for weight in self.isolation.weights)
+
+    def gains_from_dry_runs(self, conditions: Conditions) -> bool:
+        is_eager = self.arrays == "torch" and COMPILED not in conditions
+        return is_eager and self.size > _LEAST_FOR_DRY_RUNS and self._first_tensor().is_cpu
 
     def _given(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         interface = self.interface
@@ -136,6 +150,7 @@ class Model:
         *,
         stepwise: Experiment | None = None,
         fresh: bool = True,
+        dry: bool = False,
         within: AbstractContextManager[object] | None = None,
     ) -> Output:
         """Raises Violation if the model gives no usable output."""
@@ -144,7 +159,10 @@ class Model:
             self.make_ready(conditions)
         inputs = self.inputs(batch, conditions)
         given = {name: to_numpy(value) for name, value in inputs.items()}
-        with self.calling(conditions, seed) as draws, within or nullcontext():
+        skipping = (
+            dry_run(inputs[name] for name in self.interface.streams) if dry else nullcontext()
+        )
+        with self.calling(conditions, seed) as draws, skipping, within or nullcontext():
             arrays = self.stepped(inputs, stepwise) if stepwise else self.invoke(batch, inputs)
         judged, width = self.judged(arrays, batch), len(self.interface.output_steps(batch.length))
         values = {path: as_tensor(array) for path, array in judged.items()}
@@ -158,6 +176,13 @@ class Model:
             next((name for name in inputs if not same[name]), None),
             *draws,
         )
+
+    def rehearse(self, batch: Batch, conditions: Conditions, seed: int, **how: Any) -> Output:
+        """As `run`, where the output's values are not wanted."""
+        if self.gains_from_dry_runs(conditions):
+            with suppress(Violation):  # It may be the made-up values that it refuses.
+                return self.run(batch, conditions, seed, dry=True, **how)
+        return self.run(batch, conditions, seed, **how)
 
     def judged(self, arrays: Mapping[str, Any], batch: Batch) -> dict[str, Any]:
         """The first array, and every other with its rows and steps."""

@@ -15,8 +15,10 @@ def notes_on(
         if each.outcome == "untried":
             untried.setdefault(each.condition, each.reason)
     notes = list(untried.values())
-    if any(each.outcome == "proved" for each in evidence):
+    if any(each.outcome in ("proved", "covered") for each in evidence):
         notes.append(ASSUMED)
+    if sampled := dict.fromkeys(each.reason for each in evidence if each.outcome == "covered"):
+        notes.append(f"sampled, and not traced: {max(sampled, key=len)}")
     failed = {each.law for each in evidence if each.outcome == "failed"}
     unproved = [each for each in evidence if each.outcome == "unproved" and each.law not in failed]
     notes += [

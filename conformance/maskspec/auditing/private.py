@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -96,6 +97,12 @@ def inside_compiled() -> bool:
     return any(c.co_name == wrapper and c.co_filename.endswith("eval_frame.py") for c in codes)
 
 
+def running_modules() -> list[torch.nn.Module]:
+    """The modules that are being called, the innermost first."""
+    frames = (frame for frame, _ in walk_stack(None) if frame.f_code.co_name == "_call_impl")
+    return [frame.f_locals["self"] for frame in frames]
+
+
 def is_compiled_callable(value: object) -> bool:
     """Whether torch.compile made this function or module, or `compile()` was called on it."""
     held = getattr(value, "__dict__", {}) if callable(value) else {}
@@ -152,6 +159,12 @@ def product_precision(device_type: str) -> str:
     stated = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
     formats = {"tf32": "tf32", "high": "tf32", "bf16": "bfloat16", "medium": "bfloat16"}
     return formats.get(stated or torch.get_float32_matmul_precision(), "float32")
+
+
+def flattened(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The leaves of nested containers, and how to put such leaves back together."""
+    leaves, layout = _pytree.tree_flatten(tree)
+    return leaves, lambda others: _pytree.tree_unflatten(others, layout)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -16,11 +16,11 @@ from maskspec_spec.models import ModelCase
 from maskspec_spec.streams import TIME
 
 
-def idle_streams(model: Model, runs: Sequence[Run]) -> list[str]:
-    """The streams that move no output, and so could not show a leak either."""
+def idle_streams(model: Model, runs: Sequence[Run], read: Sequence[str] = ()) -> list[str]:
+    """The streams that move no output, and so could not show a leak either. Those `read` do."""
     streams = model.interface.streams
     readable = [name for name, stream in streams.items() if stream.see != "never"]
-    idle = [name for name in readable if name != model.interface.clock]
+    idle = [name for name in readable if name != model.interface.clock and name not in read]
     tried = {(conditions, case.batch.length): case for case, conditions, _ in reversed(runs)}
     for (conditions, _), case in reversed(tried.items()):
         if len(conditions) <= 3 and COMPILED not in conditions:
@@ -37,15 +37,20 @@ def _moves_an_output(model: Model, case: ModelCase, conditions: Conditions, name
     return False
 
 
-def reaches(model: Model, run: Run, idle: Sequence[str]) -> dict[str, Reach]:
+def reaches(model: Model, run: Run, one_row: bool) -> dict[str, Reach]:
     """Change a row's first, middle and last steps in turn, and see which outputs move."""
     case, conditions, _ = run
+    if one_row:
+        alone = replace(case, batch=case.batch.with_rows(slice(1)))
+        found = reaches(model, (alone, conditions, run[2]), one_row=False)
+        if any(reach.is_read for reach in found.values()):  # Some models refuse one row.
+            return found
     conditions, batch, found = (*conditions, JITTERED), case.batch, {}
     stride = case.stride
     middle = batch.length // 2 // stride * stride
     usual = {0, middle, min(middle + stride, batch.length) - 1, batch.length - 1}
     for name, stream in model.interface.streams.items():
-        found[name] = Reach(batch.length, name not in idle and stream.see != "never")
+        found[name] = Reach(batch.length, False)
         if stream.axis != TIME or model.interface.pooled or name in model.interface.ungiven:
             if stream.see == "never":
                 found[name] = Reach(batch.length, _moves_an_output(model, case, conditions, name))

@@ -24,6 +24,7 @@ Task = Literal[
     "trace",  # Try to prove each law that has a dependency.
     "confirm",  # Make an edit even where there is a proof, since the trace runs other kernels.
     "compare",  # Run the experiments that change a call's shape or order.
+    "compare layout",  # Only those about pads, documents and caches.
     "sweep",  # Try every cut that no proof covers, and not just a few.
     "sweep each layout",  # The same, and again with pads, with documents, and with both.
     "sample",  # Try one cut. The model may refuse the batch, which is drawn at random.
@@ -32,10 +33,16 @@ Run = tuple[ModelCase, Conditions, frozenset[Task]]
 
 LARGE_MODEL = 20_000_000
 """Past this many parameters, comparisons are made in fewer places."""
+_SHORT = 12
 _LONG = 256
 _RANDOM_BATCHES = 8
 _RANDOM_SEEDS = 32
 """A mask that is lost on one draw in five then escapes less than one audit in a thousand."""
+
+
+def is_costly(parameters: int | None, lengths: Sequence[int]) -> bool:
+    """Whether even the shortest call is worth sparing: the model is large, or only run long."""
+    return (parameters or 0) * lengths[0] > LARGE_MODEL * _SHORT
 
 
 def schedule(
@@ -54,13 +61,14 @@ def schedule(
     """
     main = list({path[0]: path for path in reversed(paths)}.values())[::-1]
     large, edges = (parameters or 0) > LARGE_MODEL, list[Edge]()
+    costly = large or is_costly(parameters, lengths)
     jittered = (JITTERED,) if parameters else ()
     for length in lengths:
         every, is_first = layouts(interface, length), length == lengths[0]
         for path in sorted(paths, key=lambda path: path not in main):
             # Where a layout is not traced, nothing could spare it a sweep.
             traced = every if is_first or path in main or not large else every[:1]
-            edges += _unaltered(path, main, traced, lengths.index(length), large)
+            edges += _unaltered(path, main, traced, lengths.index(length), costly)
             each_layout = not large and length < _LONG
             edges += _edges(
                 (*path, *jittered), traced, "sweep each layout" if each_layout else "sweep"
@@ -72,13 +80,13 @@ def schedule(
         for extra in (
             EXTRA if parameters is not None and length in (lengths[0], lengths[-1]) else ()
         ):
-            for path in paths if is_first else main:
+            for path in paths if is_first and length < _LONG else main:
                 edges += _edges((*path, extra), every[:1] if large else every, "trace")
         for path in (paths if is_first else main) if compiled else ():
             edges += _edges((*path, COMPILED), every, "trace", "sweep")
         if is_first:
             edges += _at_random(
-                main, every[0], [(*p, *jittered) for p in main if p in drawing], large
+                main, every[0], [(*p, *jittered) for p in main if p in drawing], costly
             )
     for length in more_lengths:
         edges += _edges(
@@ -92,7 +100,15 @@ def schedule(
         edges += [
             e for path in main[1:] for e in _edges(path, example, "trace", "confirm", "sweep")
         ]
+    if large:  # Each change of mode or of weights copies them all.
+        edges.sort(key=lambda edge: _order(edge, lengths[0], main))
     return edges
+
+
+def _order(edge: Edge, first_length: int, main: Sequence[Conditions]) -> tuple[bool, int, bool]:
+    [conditions] = edge["conditions"]
+    mode = [path[0] for path in main].index(conditions[0])
+    return edge.get("length", first_length) != first_length, mode, any(c.alters for c in conditions)
 
 
 def _edges(
@@ -103,20 +119,26 @@ def _edges(
 
 
 def _unaltered(
-    path: Conditions, main: Sequence[Conditions], every: Sequence[Edge], rank: int, large: bool
+    path: Conditions, main: Sequence[Conditions], every: Sequence[Edge], rank: int, costly: bool
 ) -> list[Edge]:
     """The model as it is, traced on every path. `rank` counts the lengths before this one."""
-    if path == main[0] and (rank <= 1 or not large):  # A cache takes its long run of single steps.
-        return _edges(path, every, "trace", "confirm", "compare", steps=80 if large else 300)
-    if path == main[0]:
-        return _edges(path, every[:1], "trace", "confirm", "compare") + _edges(
-            path, every[1:], "trace"
-        )
-    if rank == 0 or (path in main and not large):
-        return _edges(path, every, "trace", "confirm", "compare")
-    if large:
-        return _edges(path, every, "trace")
-    return _edges(path, every, "trace", "confirm")
+    leads, (plain, *others) = path == main[0], every
+    if not costly:
+        if leads:  # A cache takes its long run of single steps.
+            return _edges(path, every, "trace", "confirm", "compare", steps=300)
+        if rank == 0 or path in main:
+            return _edges(path, every, "trace", "confirm", "compare")
+        return _edges(path, every, "trace", "confirm")
+    if leads and rank <= 1:
+        compared = _edges(path, [plain], "trace", "confirm", "compare", steps=80)
+        return compared + _edges(path, others, "trace", "confirm", "compare layout", steps=80)
+    if leads:
+        return _edges(path, [plain], "trace", "confirm", "compare") + _edges(path, others, "trace")
+    if rank == 0:
+        confirming: list[Task] = ["confirm"] if plain["length"] < _LONG else []
+        compared = _edges(path, [plain], "trace", *confirming, "compare")
+        return compared + _edges(path, others, "trace", "compare layout")
+    return _edges(path, every, "trace")
 
 
 def _in_float64(
@@ -132,6 +154,10 @@ def _in_float64(
     tasks: list[Task] = [] if large else ["sweep"]
     leads = path == main[0]
     if (leads and is_first) or (not large and (leads or is_first)):
+        if large:
+            return _edges(conditions, every[:1], "compare") + _edges(
+                conditions, every[1:], "compare layout"
+            )
         tasks.append("compare")
     return _edges(conditions, every, *tasks)
 
@@ -147,10 +173,14 @@ def _scaled(main: Sequence[Conditions], every: Sequence[Edge], is_first: bool) -
 
 
 def _at_random(
-    main: Sequence[Conditions], plain: Edge, drawing: Sequence[Conditions], large: bool
+    main: Sequence[Conditions], plain: Edge, drawing: Sequence[Conditions], costly: bool
 ) -> list[Edge]:
     """Other seeds for a model that draws, single rows, and batches of Hypothesis's own making."""
     edges = [e for path in drawing for e in _edges(path, [plain] * _RANDOM_SEEDS, "sample")]
-    edges += [e for path in main for e in _edges(path, [{**plain, "rows": 1}] * 3, "sample")]
-    batches: list[Edge] = [{}] * (2 if large else _RANDOM_BATCHES)
-    return edges + _edges(main[0], batches, "sample", "compare", steps=24)
+    one_row: Edge = {**plain, "rows": 1}
+    if not costly:
+        edges += [edge for path in main for edge in _edges(path, [one_row] * 3, "sample")]
+        return edges + _edges(main[0], [{}] * _RANDOM_BATCHES, "sample", "compare", steps=24)
+    edges += [edge for path in main for edge in _edges(path, [one_row], "trace", "sample")]
+    batches: list[Edge] = [{"rows": plain["rows"]} if plain["length"] >= _LONG else {}] * 2
+    return edges + _edges(main[0], batches, "trace", "sample", "compare", steps=24)

@@ -46,7 +46,7 @@ def _result(law: Law[Any], evidence: Iterable[Evidence]) -> LawResult:
     for each in evidence:
         found[each.outcome].append(each)
     held = len(found["held"] + found["rounding"] + found["rounding in float64"])
-    proved = bool(found["proved"]) and not found["unproved"]
+    proved = bool(found["proved"] or found["covered"]) and not found["unproved"]
     doubts = [each for outcome in DOUBTS for each in found[outcome]]
     # Rounding that joins steps, as an FFT's does, shows in float64 too. A small leak may not.
     explained = {each.mode for each in found["rounding in float64"]}
@@ -62,6 +62,14 @@ def _result(law: Law[Any], evidence: Iterable[Evidence]) -> LawResult:
     elif not held:
         lacks = found["untried"] + found["not applicable"]
         status, reason = "not_run", lacks[0].reason if lacks else "no case could judge it"
+    elif proved and found["covered"]:
+        traces = found["covered"] + found["proved"]
+        sampled = ", ".join(sorted({n for e in found["covered"] for n in e.reason.split(", ")}))
+        status = "held"
+        reason = (
+            f"every pair of steps is covered {_places(traces)}: "
+            f"{sampled} kept steps apart when sampled, and the rest is traced"
+        )
     elif proved and law.provable_part:
         places = _places(found["proved"])
         status, reason = "held", f"by experiment, and proved for {law.provable_part}: {places}"
@@ -74,7 +82,7 @@ def _result(law: Law[Any], evidence: Iterable[Evidence]) -> LawResult:
 
 def _places(proofs: Sequence[Evidence]) -> str:
     conditions: dict[str, list[str]] = {}
-    for condition in dict.fromkeys(proof.condition for proof in proofs):
+    for condition in dict.fromkeys(proof.condition for proof in proofs if proof.condition):
         sizes = sorted({proof.size for proof in proofs if proof.condition == condition})
         conditions.setdefault(", ".join(map(str, sizes)), []).append(condition)
     return "; ".join(f"at length {sizes} in {' / '.join(c)}" for sizes, c in conditions.items())

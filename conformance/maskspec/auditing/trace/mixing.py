@@ -177,6 +177,19 @@ def recurrence(op: Operation) -> tuple[Shadow, ...]:
     return shadow, last, last, overall(shadow)
 
 
+@rule("_thnn_fused_lstm_cell _thnn_fused_gru_cell")
+def recurrent_cell(op: Operation) -> Shadow:
+    """One step on CUDA without cuDNN. Gates and states are (B, features), and biases (features)."""
+    return joined(*(over(op.shadow(tensor), -1) for tensor in op.tensors()))
+
+
+@rule("_cdist_forward _euclidean_dist")
+def distances(op: Operation) -> Shadow:
+    """Between each row of the first and each row of the second."""
+    op.note_extremes(op["x1"], op["x2"])
+    return joined(over(op.shadow(op["x1"]), -1), over(op.shadow(op["x2"]), -1).mT)
+
+
 @rule("linalg_solve_triangular")
 def triangular_solve(op: Operation) -> Shadow:
     """Substitution: each row of the solution needs the rows of both sides up to its own."""

@@ -5,6 +5,7 @@ WEIGHT, or the latest input label. The second is the earliest input label, count
 top. Read through a tensor's own strides, it needs no rule for views or in-place writes.
 """
 
+from collections.abc import Sequence
 from functools import reduce
 from math import gcd
 from weakref import WeakKeyDictionary, WeakSet, ref
@@ -20,6 +21,9 @@ Shadow = Tensor
 
 class Abstain(BaseException):
     """No proof. Not an Exception, so that a model's own `except` cannot swallow it."""
+
+    inside: Sequence[torch.nn.Module] = ()
+    """The modules that were running, the innermost first."""
 
 
 _Cells = tuple[Tensor, int]

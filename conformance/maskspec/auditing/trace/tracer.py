@@ -1,8 +1,9 @@
 """Running a call under the rules. Whatever they do not cover ends the attempt."""
 
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from maskspec.auditing import private
+from maskspec.auditing.dry_run import SKIPPED, made_up, skipped_draw
 from maskspec.auditing.trace import elementwise, mixing  # noqa: F401  (they fill RULES)
+from maskspec.auditing.trace.bypass import Bypass, ModuleCall
 from maskspec.auditing.trace.operation import RULES, Operation
 from maskspec.auditing.trace.shadows import (
     CONSTANT,
@@ -61,12 +64,15 @@ def _holds_objects(value: Any) -> bool:
 
 
 class Tracer:
-    """Labels go up to `top`."""
+    """Labels go up to `top`. With `dry`, large products that depend on the input are skipped."""
 
-    def __init__(self, top: int) -> None:
+    def __init__(self, top: int, dry: bool = False) -> None:
         self.shadows = Shadows(top + 1)
+        self.bypassed_calls: list[ModuleCall] = []
+        self._dry = dry
         self._operations = private.OperationMode(self._handle)
         self._busy = False
+        self._bypass: Bypass | None = None
         self._abstained: Abstain | None = None
 
     def label(self, tensor: Tensor, earliest: Array, latest: Array) -> None:
@@ -84,7 +90,12 @@ class Tracer:
         latest, earliest = shadow.expand(2, *output.shape[:axes]).long().numpy(force=True)
         return self.shadows.top - earliest, latest
 
-    def run(self, call: Callable[[], Any], modules: Iterable[nn.Module] = ()) -> Any:
+    def run(
+        self,
+        call: Callable[[], Any],
+        modules: Iterable[nn.Module] = (),
+        bypassed: Iterable[nn.Module] = (),
+    ) -> Any:
         for module in modules:
             for weight in module.parameters(recurse=False):
                 self.shadows.fill(weight, WEIGHT)
@@ -95,6 +106,9 @@ class Tracer:
                     setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled
                 )
                 torch.backends.cudnn.enabled = False
+            for module in bypassed:
+                forward = partial(self._round, module, module.forward)
+                stack.enter_context(patch.object(module, "forward", forward))
             for owner, name, why in _UNSEEN_WORK:
                 noticing = self._noticing(getattr(owner, name), why)
                 stack.enter_context(patch.object(owner, name, noticing))
@@ -109,8 +123,38 @@ class Tracer:
         return output
 
     def _abstain(self, what: str, why: object) -> Abstain:
-        self._abstained = self._abstained or Abstain(f"{what} at {calling_line()}: {why}")
+        if self._abstained is None:
+            self._abstained = Abstain(f"{what} at {calling_line()}: {why}")
+            self._abstained.inside = private.running_modules()
         return self._abstained
+
+    @contextmanager
+    def _unobserved(self, what: str) -> Iterator[None]:
+        """For our own operations."""
+        self._busy = True
+        try:
+            yield
+        except Abstain as why:
+            raise self._abstain(what, why) from None
+        finally:
+            self._busy = False
+
+    def _round(
+        self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._bypass:
+            return forward(*args, **kwargs)
+        with self._unobserved(type(module).__name__):
+            bypass = Bypass(module, (args, kwargs), self.shadows)
+        self._bypass = bypass
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._bypass = None
+        with self._unobserved(type(module).__name__):
+            bypass.label(output)
+        self.bypassed_calls.append(bypass.call)
+        return output
 
     def _noticing(self, method: Callable[..., Any], why: str) -> Callable[..., Any]:
         tracing = threading.get_ident()
@@ -140,7 +184,7 @@ class Tracer:
             leaving = list(filter(_holds_objects, parts))
         elif name in _READ_INDEX_TENSORS:
             leaving = [*args[1:], *kwargs.values()]
-        if leaving and not self._busy:
+        if leaving and not (self._busy or self._bypass):
             self._busy = True
             try:
                 varies = self._varies(leaving)
@@ -155,13 +199,12 @@ class Tracer:
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__.removesuffix("_")
         op = Operation(func, name, private.bound_arguments(func, args, kwargs), self.shadows)
-        self._busy = True
-        try:
+        with self._unobserved(str(func)):
+            if self._bypass:
+                result = self._result(op, args, kwargs, self._bypass.reads_the_input(op))
+                self._bypass.note(op, result)
+                return result
             result = self._apply(op, args, kwargs)
-        except Abstain as why:
-            raise self._abstain(str(func), why) from None
-        finally:
-            self._busy = False
         if result is not NotImplemented:
             return result
         with self._operations:
@@ -190,7 +233,9 @@ class Tracer:
         if labels is None:
             return NotImplemented
         overflows = self._overflows(op, inputs)
-        result = func(*args, **kwargs)
+        first = labels[0] if isinstance(labels, tuple) else labels
+        is_from_input = self._dry and op.name in SKIPPED and bool(first[0].min() >= FIRST_INPUT)
+        result = self._result(op, args, kwargs, is_from_input)
         outputs = result if isinstance(result, list | tuple) else [result]
         in_place = private.written_names(func)
         each = labels if isinstance(labels, tuple) else [labels] * len(outputs)
@@ -204,6 +249,13 @@ class Tracer:
             elif shadow.any() and (output is not None or in_place):
                 raise Abstain("a value of the input or the weights reaches Python")
         return result
+
+    def _result(
+        self, op: Operation, args: tuple[Any, ...], kwargs: dict[str, Any], is_from_input: bool
+    ) -> Any:
+        skip = made_up if is_from_input else skipped_draw
+        result = skip(op.func, args, kwargs) if self._dry else None
+        return op.func(*args, **kwargs) if result is None else result
 
     def _overflows(self, op: Operation, inputs: list[Shadow]) -> bool:
         """Whether this is an exponential of the input, or passes one on element by element."""

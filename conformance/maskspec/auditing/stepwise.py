@@ -1,0 +1,182 @@
+"""Testing one module alone for being step-wise, with a few edits that cover every pair of steps.
+
+Each step gets a different half of the edits. For any two steps, some edit then changes the first
+and leaves the second, whose output must not move. Twelve edits serve 924 steps.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations, count, islice
+from math import comb
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskspec.arrays import dtype_name
+from maskspec.auditing import private
+from maskspec.auditing.conditions import FLOAT64, JITTERED, JITTERED_BACK, STEADY_DRAWS, Conditions
+from maskspec.auditing.model import Model
+from maskspec.auditing.snapshot import Snapshot
+from maskspec.auditing.trace.bypass import ModuleCall, step_axes
+from maskspec.auditing.trace.shadows import Abstain
+from maskspec.targets import describe_error
+from maskspec_spec.floats import Array, Bools, epsilon
+from maskspec_spec.tolerance import rounding_floor
+
+Edit = tuple[Bools, int | None]
+"""The steps that change, and the step whose values they all take. None for new values."""
+
+_OUTLIER = 8
+_MOST_FOR_FLOAT64 = 2_000_000
+"""Parameters. A larger model in float32 gets one edit in float64, and not all of them."""
+
+
+class Mixes(Abstain):
+    """A bypassed module is not step-wise, or could not be shown to be."""
+
+    def __init__(self, call: ModuleCall, why: str, moved: Sequence[int] = ()) -> None:
+        super().__init__(f"{type(call.module).__name__} {why}")
+        self.call, self.moved = call, moved
+
+
+def separating_edits(steps: int) -> Bools:
+    """(edits, steps). No step's edits are all among another's."""
+    edits = next(n for n in count(2) if comb(n, n // 2) >= steps)
+    chosen = np.zeros((edits, steps), bool)
+    for step, half in enumerate(islice(combinations(range(edits), edits // 2), steps)):
+        chosen[half, step] = True
+    # Shuffled, so that every edit is spread over the whole sequence.
+    return chosen[:, np.random.default_rng(0).permutation(steps)]
+
+
+def _crowding_edits(steps: int) -> list[Edit]:
+    """Most steps become one and crowd its experts, which others then lose if capacity is limited."""
+    step = np.arange(steps)
+    return [(step < steps - 1 - steps // 16, steps - 1), (step > steps // 16, 0)]
+
+
+def check_stepwise(model: Model, calls: Sequence[ModuleCall], conditions: Conditions) -> bool:
+    """Raises Mixes. Returns whether any of the modules draws random numbers."""
+    model.make_ready(conditions)
+    for call in calls:
+        if Snapshot(call.module.modules()).summary() != call.state:
+            raise Mixes(call, "is changed by the call that it is part of")
+    jittered, draws, fresh = (*conditions, JITTERED), False, []
+    for call in calls:
+        alike = model.bypassed.tested.setdefault(_kind_of(call), [])
+        for earlier, outputs in alike:
+            now, drew = _outputs(model, earlier, jittered, _crowding_edits(call.steps)[0])
+            if not drew and len(now) == len(outputs) and all(map(torch.equal, now, outputs)):
+                break  # It is the function that was tested, in another mode.
+        else:
+            covering: list[Edit] = [(steps, None) for steps in separating_edits(call.steps)]
+            largest, drew, outputs = _tested(model, call, jittered, covering)
+            fresh.append((call, covering, largest, outputs, bool(alike)))
+            draws = draws or drew
+    for call, covering, largest, outputs, is_again in fresh:
+        # A leak as small as rounding shows in float64.
+        is_half = max(epsilon(dtype_name(output.dtype)) for output in outputs) > epsilon("float32")
+        is_cheap = not is_again and model.size < _MOST_FOR_FLOAT64
+        edits = covering if largest and (is_half or is_cheap) else covering[:1]
+        try:
+            _tested(model, call, (*conditions, JITTERED_BACK), edits, in_float64=True)
+        except Mixes as mixes:
+            if len(mixes.moved) or largest:
+                raise
+        model.bypassed.tested[_kind_of(call)].append((call, outputs))
+    return draws
+
+
+def _kind_of(call: ModuleCall) -> object:
+    """The module, the shapes of its arguments, and the values of those that are constants."""
+
+    def described(place: int, value: Any) -> object:
+        if not isinstance(value, Tensor):
+            return repr(value) if isinstance(value, int | float | str | None) else type(value)
+        is_constant = place not in call.by_step and not value.is_floating_point()
+        return value.shape, value.dtype, is_constant and hash(value.numpy(force=True).tobytes())
+
+    return call.module, *(described(*pair) for pair in enumerate(call.arguments))
+
+
+def _tested(
+    model: Model,
+    call: ModuleCall,
+    conditions: Conditions,
+    edits: Sequence[Edit],
+    in_float64: bool = False,
+) -> tuple[float, bool, list[Tensor]]:
+    """The most that an unedited step moves, whether it draws, and its outputs when crowded."""
+    base, draws = _outputs(model, call, conditions, None, in_float64)
+    if draws:  # Dropout inside an expert draws as many numbers as the expert has steps.
+        conditions = (*conditions, STEADY_DRAWS)
+        base, _ = _outputs(model, call, conditions, None, in_float64)
+    largest, crowded = 0.0, base
+    for number, edit in enumerate(edits if in_float64 else [*_crowding_edits(call.steps), *edits]):
+        outputs, _ = _outputs(model, call, conditions, edit, in_float64, seed=number)
+        crowded = crowded if number else outputs
+        if [each.shape for each in outputs] != [each.shape for each in base] or not base:
+            raise Mixes(call, "has no output of one shape for each step")
+        for before, after in zip(base, outputs, strict=True):
+            moved = _movement(before, after) * ~edit[0]
+            floor = rounding_floor(dtype_name(before.dtype)) if before.is_floating_point() else 0
+            if not moved.max() <= floor:
+                raise Mixes(call, "mixes steps", np.flatnonzero(~(moved <= floor)).tolist())
+            largest = max(largest, float(moved.max()))
+    return largest, draws, crowded
+
+
+def _movement(before: Tensor, after: Tensor) -> Array:
+    """For each step, relative to its own largest output."""
+    wide = torch.promote_types(before.dtype, torch.float32)
+    change = (before.to(wide) - after.to(wide)).abs().masked_fill(before == after, 0).amax(1)
+    size = before.to(wide).abs().nan_to_num(torch.nan, 0).amax(1)
+    return np.asarray((change / size.clamp(min=torch.finfo(wide).tiny)).numpy(force=True))
+
+
+def _outputs(
+    model: Model,
+    call: ModuleCall,
+    conditions: Conditions,
+    edit: Edit | None,
+    in_float64: bool = False,
+    seed: int = 0,
+) -> tuple[list[Tensor], bool]:
+    """Each output that has steps, as (steps, features), and whether the call drew numbers."""
+    model.before_call(f"a call of {type(call.module).__name__} alone")
+    model.make_ready(conditions)
+    arguments = list(_edited(call, edit, seed))
+    if in_float64:  # The condition widens each weight as it is used, so the model is not copied.
+        conditions = (*conditions, FLOAT64)
+        for place in call.by_step:
+            if arguments[place].is_floating_point():
+                arguments[place] = arguments[place].double()
+    args, kwargs = call.rebuild(arguments)
+    try:
+        with model.calling(conditions, 0) as draws:
+            output = call.module.forward(*args, **kwargs)
+    except Exception as error:
+        raise Mixes(call, f"{describe_error(error)} when called alone") from error
+    leaves = [leaf for leaf in private.flattened(output)[0] if step_axes(leaf, call.steps)]
+    return [leaf.detach().reshape(call.steps, -1).clone() for leaf in leaves], any(draws)
+
+
+def _edited(call: ModuleCall, edit: Edit | None, seed: int) -> Iterator[Any]:
+    """Edited steps take another step's values in every argument, with noise on the first."""
+    changed, source = edit or (np.zeros(call.steps, bool), 0)
+    random = np.random.default_rng(seed)
+    others = random.integers(call.steps, size=call.steps) if source is None else source
+    taken = torch.from_numpy(np.where(changed, others, np.arange(call.steps)))
+    wants_noise = source is None
+    for place, value in enumerate(call.arguments):
+        if place not in call.by_step:
+            yield value.clone() if type(value) is Tensor else value
+            continue
+        steps = value.reshape(call.steps, -1)[taken.to(value.device)]
+        if wants_noise and value.is_floating_point():
+            sizes = changed * np.where(random.random(call.steps) < 0.05, _OUTLIER, 1)
+            factors = np.outer(sizes, random.standard_normal(steps.shape[1]))
+            steps = steps + torch.from_numpy(factors).to(steps) * steps.abs().mean()
+            wants_noise = False
+        yield steps.view(value.shape)
