@@ -47,6 +47,11 @@ CAUSES = {
     "cpmant": ("every token is two-way context", without_context),
     "openai-gpt": ("a fill of -1e4", without_the_weak_fill),
     "prophetnet": ("relative positions mix the time and head axes", without_relative_positions),
+    # Only without an attention mask.
+    "xlm": (
+        "it counts pad ids to find a row's length",
+        lambda m: setattr(m.transformer, "pad_index", -1),
+    ),
     "xlnet": ("two-way by default", one_way),
 }
 

@@ -57,6 +57,7 @@ def through_a_view(a, b):
 # Each takes two (2, N, N) tensors and gives one.
 STEPS = {
     "add": lambda a, b: a + b,
+    "distances": lambda a, b: torch.cdist(a, b),
     "multiply": lambda a, b: a * b.tanh(),
     "times zeros": lambda a, b: a * LOWER,
     "divide": lambda a, b: (a * LOWER) / (1 + b * b),
@@ -247,3 +248,42 @@ def test_a_torch_that_cannot_be_traced_is_audited_by_experiment(monkeypatch):
     monkeypatch.delattr("maskspec.auditing.private.bound_arguments")
     report = audit(**mixer(lambda m, h: m.attend(h)), length=6)
     assert report.results["model.future"].status == "held"
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_the_fused_cells_of_cuda_keep_rows_and_steps_apart(cell):
+    """torch has them only for CUDA, so a stand-in that mixes all it is given serves on the CPU."""
+
+    def fused(input_gates, hidden_gates, state, *biases):
+        mixed = state + (input_gates + hidden_gates).sum(1, keepdim=True)
+        return tuple(mixed.tanh() for _ in range(3 if cell == "lstm" else 2))
+
+    def run(h, order):
+        state, outputs = torch.zeros_like(h[:, 0]), {}
+        for step in order(range(h.shape[1])):
+            state = outputs[step] = operation(h[:, step], state, state)[0]
+        return torch.stack([outputs[step] for step in sorted(outputs)], 1)
+
+    name = f"_thnn_fused_{cell}_cell"
+    operation, library = getattr(torch.ops.aten, name), torch.library.Library("aten", "IMPL")
+    library.impl(name, fused, "CPU")
+    try:
+        for order, status in ((list, "proved"), (reversed, "failed")):
+            model = mixer(lambda m, h, order=order: run(h, order))
+            report = audit(**model, length=5, laws=["model.future"], raises=False)
+            assert report.results["model.future"].status == status
+    finally:
+        library._destroy()
+
+
+def test_a_draw_from_another_devices_generator_is_seen(monkeypatch):
+    generator = torch.Generator()
+    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
+
+    def sometimes_two_way(m, h):
+        draw = torch.rand((), generator=torch.cuda.default_generators[0])
+        return torch.where(draw < 0.2, h.flip(1), h)
+
+    before = generator.get_state()
+    assert audit(**mixer(sometimes_two_way), length=6, raises=False).status == "fail"
+    assert torch.equal(before, generator.get_state())

@@ -127,8 +127,9 @@ def _round_stepwise_modules(
                 return replace(traced, draws=check_stepwise(model, traced.bypassed, conditions))
             return traced
         except Abstain as why:
-            if not first_reason or (isinstance(why, Mixes) and len(why.moved)):
-                first_reason = why
+            if first_reason and isinstance(why, Mixes) and not isinstance(first_reason, Mixes):
+                why.args, first_reason = (f"{first_reason}, and {why}",), why
+            first_reason = first_reason or why
             if conditions[-1] in EXTRA or not (why.inside or isinstance(why, Mixes)):
                 raise first_reason from None
             if isinstance(why, Mixes):

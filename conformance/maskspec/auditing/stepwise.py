@@ -51,7 +51,7 @@ def separating_edits(steps: int) -> Bools:
 
 
 def _crowding_edits(steps: int) -> list[Edit]:
-    """Most steps become one and crowd its experts, which others then lose if capacity is limited."""
+    """Most steps become one, and crowd others out of its experts if capacity is limited."""
     step = np.arange(steps)
     return [(step < steps - 1 - steps // 16, steps - 1), (step > steps // 16, 0)]
 

@@ -32,7 +32,8 @@ from maskspec_spec.floats import Array
 
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "zero")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-_DRAWS = ("rand_like", "randn_like", "randint_like", "normal", "uniform", "bernoulli", "random")
+_DRAWS = {"rand_like", "randn_like", "randint_like", "normal", "uniform", "bernoulli", "random"}
+_DRAWS |= {"exponential", "log_normal", "cauchy", "geometric"}
 _SAME_STORAGE = ("_unsafe_view", "lift_fresh", "unsafe_split", "unsafe_split_with_sizes")
 _OVERFLOW = ("exp", "exp2", "expm1", "sinh", "cosh")
 _BOUNDED = ("sigmoid", "tanh", "clamp", "clamp_max", "minimum", "nan_to_num", "reciprocal")

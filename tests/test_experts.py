@@ -1,0 +1,130 @@
+"""Blocks that the trace cannot follow are tested alone, and the trace goes round them."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from maskspec import audit, ids
+from maskspec.auditing.stepwise import separating_edits
+
+WIDTH = 16
+
+
+class Experts(nn.Module):
+    """Each step goes to its best expert, unless `fault` makes steps compete or meet."""
+
+    def __init__(self, fault=None, dropout=0.0):
+        super().__init__()
+        self.router, self.fault = nn.Linear(WIDTH, 4), fault
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.gate, self.dropout = nn.Parameter(torch.zeros(())), nn.Dropout(dropout)
+
+    def forward(self, hidden):
+        steps = hidden.flatten(0, 1)
+        scores, output = self.router(steps).softmax(-1), torch.zeros_like(steps)
+        for number, expert in enumerate(self.experts):
+            [chosen] = torch.where(scores.argmax(-1) == number)
+            if self.fault == "expert choice":
+                chosen = scores[:, number].topk(len(steps) // 4).indices
+            if self.fault == "capacity":
+                best_first = scores[chosen, number].argsort(descending=True)
+                chosen = chosen[best_first[: len(steps) // 4]]
+            output[chosen] += self.dropout(expert(steps[chosen])).to(output)
+        output = output.view(hidden.shape)
+        if hidden.shape[1] > 151:
+            sizes = {"one pair": 0.01, "one faint pair": 1e-7, "behind a gate": self.gate}
+            sizes["one pair in training"] = 0.01 * self.training
+            output[:, 150] += sizes.get(self.fault, 0) * hidden[:, 151]
+        return output
+
+
+class Model(nn.Module):
+    def __init__(self, leaks_outside=False, **options):
+        super().__init__()
+        self.embed, self.experts = nn.Embedding(50, WIDTH), Experts(**options)
+        self.leaks_outside = leaks_outside
+
+    def forward(self, x):
+        hidden = self.embed(x).cumsum(1).tanh()
+        hidden = hidden + self.experts(hidden)
+        if self.leaks_outside and x.shape[1] > 151:
+            hidden[:, 150] += 0.01 * hidden[:, 151]
+        return hidden
+
+
+def future_of(model, seed=0):
+    report = audit(model, ids(50), length=200, laws=["model.future"], seed=seed, raises=False)
+    return report.results["model.future"]
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_every_pair_is_covered_and_the_sampled_module_is_named(dropout, seed):
+    torch.manual_seed(seed)
+    result = future_of(Model(dropout=dropout), seed)
+    assert result.status == "held"
+    assert "every pair" in result.reason and "Experts" in result.reason
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "expert choice",
+        "capacity",
+        "one pair",
+        "one faint pair",
+        "one pair in training",
+        "behind a gate",
+    ],
+)
+def test_a_block_that_mixes_steps_fails(fault, seed):
+    torch.manual_seed(seed)
+    assert future_of(Model(fault=fault), seed).status == "failed"
+
+
+def test_the_rest_is_still_traced():
+    assert "x[151]" in future_of(Model(leaks_outside=True)).reason
+
+
+def test_a_block_that_reads_what_it_was_not_given_is_not_trusted():
+    model, kept = Model(), []
+    model.embed.register_forward_hook(lambda _, __, output: kept.append(output))
+    forward = model.experts.forward
+
+    def reading_aside(hidden):
+        output = forward(hidden)
+        if hidden.shape[1] > 151:
+            output[:, 150] += kept[-1][:, 151]
+        return output
+
+    model.experts.forward = reading_aside
+    assert future_of(model).status == "failed"
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 70, 640])
+def test_some_edit_changes_any_step_and_leaves_any_other(steps):
+    edits = separating_edits(steps).astype(int)
+    assert np.array_equal(edits.T @ (1 - edits) > 0, ~np.eye(steps, dtype=bool))
+    assert len(edits) <= 12
+
+
+@pytest.mark.parametrize("fault", [None, "one pair"])
+def test_skipping_products_changes_no_verdict(fault):
+    """This model is large enough for dry runs, and keeps a table that a product makes."""
+    tables = {}
+
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.mix = nn.Embedding(50, 600), nn.Linear(600, 600)
+
+        def forward(self, x):
+            ones = torch.ones(200, 200, dtype=torch.float64)
+            tables.setdefault("first", ones @ ones)
+            hidden = self.mix(self.embed(x)).cumsum(1)
+            if fault and self.training and x.shape[1] > 151:
+                hidden[:, 150] += hidden[:, 151]
+            return hidden
+
+    assert future_of(Wide()).status == ("failed" if fault else "proved")
+    assert (tables["first"] == 200).all()
