@@ -15,7 +15,8 @@ from twins import TWINS
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_caught_and_shrunk(name, seed):
     fn, contract, law, size, options = FAULTS[name]
-    report = check(fn, contract, raises=False, seed=seed, **options)
+    laws = [law] if seed else None  # Shrinking for every broken law is done on one seed.
+    report = check(fn, contract, raises=False, seed=seed, laws=laws, **options)
     assert report.status == "fail"
     assert report.results[law].status == "failed"
     assert report.results[law].counterexample.size == size

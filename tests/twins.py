@@ -355,7 +355,9 @@ def keys_are_detached(faulty):
 @twin("varlen_attention", "mask.documents")
 def offsets_a_step_late(faulty):
     def kernel(q, k, v, cu_seqlens, window=None):
-        documents = torch.bucketize(torch.arange(len(q)), cu_seqlens[1:], right=not faulty)
+        documents = torch.bucketize(
+            torch.arange(len(q)), cu_seqlens[1:].contiguous(), right=not faulty
+        )
         parts = q[None], k[None], v[None]
         return reference.attention(*parts, None, window, None, documents[None], axes="BLHD")[0]
 

@@ -36,6 +36,8 @@ LARGE_MODEL = 20_000_000
 _SHORT = 12
 _LONG = 256
 _RANDOM_BATCHES = 8
+_PEAKED_BATCHES = 5
+"""A weak fill shows only where all of a query's scores are low, which one batch may lack."""
 _RANDOM_SEEDS = 32
 """A mask that is lost on one draw in five then escapes less than one audit in a thousand."""
 
@@ -169,7 +171,9 @@ def _scaled(main: Sequence[Conditions], every: Sequence[Edge], is_first: bool) -
     if is_first:
         ways += [(main[0], JITTERED, high), (main[0], JITTERED, PEAKED)]
         ways += [(path, JITTERED_BACK, middle) for path in main[1:]]
-    return [e for path, *rest in ways for e in _edges((*path, FLOAT64, NO_DROPOUT, *rest), every)]
+    edges = [e for path, *rest in ways for e in _edges((*path, FLOAT64, NO_DROPOUT, *rest), every)]
+    peaked = (*main[0], FLOAT64, NO_DROPOUT, JITTERED, PEAKED)
+    return edges + _edges(peaked, [every[0]] * _PEAKED_BATCHES if is_first else [], "sample")
 
 
 def _at_random(
