@@ -6,21 +6,35 @@ from pathlib import Path
 
 import nox
 
+nox.needs_version = ">=2025.2.9"
 nox.options.sessions = ["lint", "types", "tests"]
 nox.options.reuse_existing_virtualenvs = True
 
 # Pinned so that a new torch cannot turn the default sessions red. `cpu` covers the range.
 TORCH = os.environ.get("MASKSPEC_TORCH", "torch==2.13.0")
-MATRIX = [("3.10", "2.4.1"), ("3.12", "2.6.0"), ("3.11", "2.13.0"), ("3.13", "2.14.1")]
+MATRIX = [
+    nox.param(python, torch, tags=[f"torch-{torch}"])
+    for python, torch in (
+        ("3.10", "2.4.1"),
+        ("3.12", "2.6.0"),
+        ("3.11", "2.13.0"),
+        ("3.13", "2.14.1"),
+    )
+]
+PROJECT = nox.project.load_toml("pyproject.toml")
 
 
-def install(session, *more, extras="test"):
-    session.install(TORCH, "-e", f".[{extras}]", *more)
+def group(*names):
+    return nox.project.dependency_groups(PROJECT, *names)
+
+
+def install(session, *groups, extras="test"):
+    session.install(TORCH, "-e", f".[{extras}]", *group(*groups))
 
 
 @nox.session
 def lint(session):
-    session.install("ruff", "import-linter")
+    session.install(*group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     folders = os.pathsep.join(["spec", "reference", "strategies", "conformance"])
@@ -29,12 +43,12 @@ def lint(session):
 
 @nox.session
 def types(session):
-    install(session, "mypy", "types-psutil")
+    install(session, "types")
     session.run("mypy")
 
 
 def run_tests(session, marks):
-    install(session, "jax", "nox", "onnx", "peft", "pre-commit", extras="test,hf")
+    install(session, "tests", extras="test,hf")
     # Each core has a worker already, so further threads would only wait for one another.
     one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     session.run(
@@ -74,13 +88,34 @@ def cpu(session, torch):
     session.run("pytest", "-q", "-n", "auto", *session.posargs)
 
 
-@nox.session
-def cuda(session):
-    """The CUDA tests. Without a GPU it fails."""
+@nox.session(venv_backend="micromamba|venv")
+@nox.parametrize("python,torch", MATRIX)
+def cuda(session, torch):
+    """The CUDA tests on each torch version. Without a GPU it fails."""
     if not shutil.which("nvidia-smi"):
         session.error("no NVIDIA GPU: nvidia-smi was not found")
-    session.install(os.environ.get("MASKSPEC_TORCH", "torch"), "-e", ".[test]")
+    session.install(f"torch=={torch}", ".[test]" if torch == "2.4.1" else ".[test,hf]")
     session.run("pytest", "-q", "-m", "cuda", "--require-cuda", *session.posargs)
+
+
+@nox.session(python="3.10", venv_backend="micromamba")
+def floors(session):
+    """The tests on the oldest version of each dependency that pyproject.toml admits."""
+    extras = PROJECT["project"]["optional-dependencies"]
+    stated = [*PROJECT["project"]["dependencies"], *extras["hf"], *extras["test"]]
+    oldest = dict(each.split(">=") for each in stated if ">=" in each)
+    torch = oldest.pop("torch")
+    session.conda_install(f"pytorch-cpu={torch}", channel="conda-forge", auto_offline=False)
+    session.install(".[test]", *(f"{name}=={version}" for name, version in oldest.items()))
+    session.run("pytest", "-q", "-n", "auto", "-m", "not slow", *session.posargs)
+
+
+@nox.session
+def docs(session):
+    """Build the API reference from the docstrings, in build/api."""
+    install(session, "docs")
+    modules = ["maskspec", *(f"maskspec.{name}" for name in ("reference", "oracle", "strategies"))]
+    session.run("pdoc", "--docformat=google", "--output-directory=build/api", *modules)
 
 
 @nox.session
@@ -116,7 +151,7 @@ def peers(session):
 @nox.session
 def bench(session):
     """Time ours beside each alternative, and regenerate the table in docs/benchmarks.md."""
-    install(session, "causal-certificate", "trl", extras="test,hf")
+    install(session, "bench", extras="test,hf")
     rewrite(
         "docs/benchmarks.md", session.run("python", "benchmarks/speed.py", silent=True, stderr=None)
     )
@@ -125,8 +160,8 @@ def bench(session):
 @nox.session
 def models(session):
     """Audit real models: some pretrained ones, and every causal-LM type of transformers."""
-    install(session, "pandas", "peft", "scikit-learn", extras="hf")
-    session.install("--no-deps", "EduKTM==0.0.10")
+    install(session, "models", extras="hf")
+    session.install("--no-deps", *group("knowledge-tracing"))
     session.run("python", "benchmarks/real_models.py")
     session.run("python", "benchmarks/causal_lms.py", *session.posargs)
 
@@ -134,7 +169,7 @@ def models(session):
 @nox.session
 def trainers(session):
     """Watch the trainers of transformers, TRL and Lightning, and measure what watching costs."""
-    install(session, "lightning", "peft", "trl", extras="hf")
+    install(session, "trainers", extras="hf")
     session.run("python", "benchmarks/real_trainers.py", *session.posargs)
     session.run("python", "benchmarks/speed_of_watch.py")
 
@@ -142,12 +177,12 @@ def trainers(session):
 @nox.session
 def fuzz(session):
     """Check the trace's rules against experiments, on torch's own operator samples."""
-    install(session, "expecttest")
+    install(session, "fuzz")
     session.run("python", "benchmarks/fuzz_trace.py", *session.posargs)
 
 
 @nox.session
 def mutation(session):
     """Mutate the reference, and count the mutants that the laws alone kill."""
-    install(session, "cosmic-ray")
+    install(session, "mutation")
     session.run("python", "benchmarks/mutation.py", *session.posargs)

@@ -2,6 +2,7 @@ import gc
 import subprocess
 import sys
 import time
+from contextlib import redirect_stdout
 from types import SimpleNamespace
 
 import pytest
@@ -60,6 +61,12 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
     monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def unsupervised(job, *_):
+        with redirect_stdout(sys.stderr):
+            return job()
+
+    monkeypatch.setattr("maskspec.supervision.supervised", unsupervised)
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["maskspec", *map(str, words)])

@@ -155,8 +155,8 @@ def ends(pid):
 
 
 CHILD = """import json, os, subprocess, sys, time
-sleeper = subprocess.Popen(["sleep", "60"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-print(sleeper.pid, file=open("pids", "a"), flush=True)
+sleeper = subprocess.check_output("sleep 60 >&2 & echo $!", shell=True, start_new_session=True)
+print(int(sleeper), file=open("pids", "a"), flush=True)
 for line in sys.stdin:
     n = json.loads(line)["inputs"]["size"]
     reply = json.dumps({"result": [[k <= q for k in range(n)] for q in range(n)]})
@@ -174,13 +174,18 @@ for line in sys.stdin:
         ("while True: print('x' * 2**20, file=sys.stderr)", "no answer"),
         ("print('hello', flush=True)", "printed b'hello"),
         ("""print('{"error": "no"}', flush=True)""", "answered with an error: no"),
+        ("""print(reply[:-1] + ', "error": null}', flush=True)""", "PASS"),
         (
             r"os.write(1, b'\xef\xbb\xbf' + reply.encode() + b'\r\n\r\n')",
             "PASS",
         ),
     ],
 )
-def test_a_child_gets_a_clear_result_and_is_ended(cli, tmp_path, behaviour, found):
+def test_a_child_gets_a_clear_result_and_is_ended(cli, tmp_path, monkeypatch, behaviour, found):
+    def refuse(*_):
+        raise PermissionError("as macOS does")
+
+    monkeypatch.setattr("os.killpg", refuse)
     (tmp_path / "child.py").write_text(CHILD % behaviour)
     command = shlex.join([sys.executable, "-S", "child.py"])
     options = "--as", "causal_mask", "--form", "keep", "--timeout", 2, "--max-length", 9

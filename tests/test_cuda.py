@@ -8,6 +8,7 @@ from faulty import FAULTS
 from maskspec import audit, causal_lm, check, ids, reals, reference
 from maskspec_spec.contracts import CONTRACTS
 from models import VOCABULARY, Transformer
+from test_experts import Model as WithExperts
 
 pytestmark = pytest.mark.cuda
 
@@ -107,6 +108,11 @@ def test_a_triton_kernel_is_never_proved(leaks, status):
     from triton_kernels import add_previous_step
 
     assert future_of(Mixer(lambda h: add_previous_step(h, leaks)).cuda(), length=130) == status
+
+
+@pytest.mark.parametrize(("fault", "status"), [(None, "held"), ("one pair", "failed")])
+def test_experts(fault, status):
+    assert future_of(WithExperts(fault=fault).cuda(), ids(50), length=200) == status
 
 
 def test_a_bfloat16_llama():

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from maskspec import audit, ids
+from maskspec import audit, ids, reals
 from maskspec.auditing.stepwise import separating_edits
 
 WIDTH = 16
@@ -20,7 +20,7 @@ class Experts(nn.Module):
         self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(4))
         self.gate, self.dropout = nn.Parameter(torch.zeros(())), nn.Dropout(dropout)
 
-    def forward(self, hidden):
+    def forward(self, hidden, given_gate=0):
         steps = hidden.flatten(0, 1)
         scores, output = self.router(steps).softmax(-1), torch.zeros_like(steps)
         for number, expert in enumerate(self.experts):
@@ -34,8 +34,15 @@ class Experts(nn.Module):
         output = output.view(hidden.shape)
         if hidden.shape[1] > 151:
             sizes = {"one pair": 0.01, "one faint pair": 1e-7, "behind a gate": self.gate}
+            sizes["behind its parent's gate"] = given_gate
             sizes["one pair in training"] = 0.01 * self.training
             output[:, 150] += sizes.get(self.fault, 0) * hidden[:, 151]
+            if self.fault == "copies a step in training" and self.training:
+                output[:, 150] = output[:, 151].clone()
+            if self.fault == "under autocast" and torch.is_autocast_enabled("cpu"):
+                output[:, 150] += hidden[:, 151]
+            if self.fault == "through a number":
+                self.load = hidden[:, 151].mean().item()
         return output
 
 
@@ -43,11 +50,12 @@ class Model(nn.Module):
     def __init__(self, leaks_outside=False, **options):
         super().__init__()
         self.embed, self.experts = nn.Embedding(50, WIDTH), Experts(**options)
-        self.leaks_outside = leaks_outside
+        self.leaks_outside, self.gate = leaks_outside, nn.Parameter(torch.zeros(()))
 
     def forward(self, x):
         hidden = self.embed(x).cumsum(1).tanh()
-        hidden = hidden + self.experts(hidden)
+        hidden = hidden + self.experts(hidden, self.gate)
+        hidden[:, :1] += getattr(self.experts, "load", 0)
         if self.leaks_outside and x.shape[1] > 151:
             hidden[:, 150] += 0.01 * hidden[:, 151]
         return hidden
@@ -75,6 +83,10 @@ def test_every_pair_is_covered_and_the_sampled_module_is_named(dropout, seed):
         "one faint pair",
         "one pair in training",
         "behind a gate",
+        "behind its parent's gate",
+        "copies a step in training",
+        "under autocast",
+        "through a number",
     ],
 )
 def test_a_block_that_mixes_steps_fails(fault, seed):
@@ -91,7 +103,7 @@ def test_a_block_that_reads_what_it_was_not_given_is_not_trusted():
     model.embed.register_forward_hook(lambda _, __, output: kept.append(output))
     forward = model.experts.forward
 
-    def reading_aside(hidden):
+    def reading_aside(hidden, _):
         output = forward(hidden)
         if hidden.shape[1] > 151:
             output[:, 150] += kept[-1][:, 151]
@@ -108,23 +120,75 @@ def test_some_edit_changes_any_step_and_leaves_any_other(steps):
     assert len(edits) <= 12
 
 
-@pytest.mark.parametrize("fault", [None, "one pair"])
-def test_skipping_products_changes_no_verdict(fault):
-    """This model is large enough for dry runs, and keeps a table that a product makes."""
-    tables = {}
+class Wide(nn.Module):
+    """Large enough for dry runs."""
 
-    class Wide(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.embed, self.mix = nn.Embedding(50, 600), nn.Linear(600, 600)
+    def __init__(self, after):
+        super().__init__()
+        self.embed, self.mix, self.after = nn.Embedding(50, 600), nn.Linear(600, 600), after
+
+    def forward(self, x):
+        return self.after(self, x, self.mix(self.embed(x)))
+
+
+def one_late_pair(hidden):
+    if hidden.shape[1] > 151:
+        hidden[:, 150] += hidden[:, 151]
+    return hidden
+
+
+def fused_under_autocast(model, x, hidden):
+    is_fused = torch.is_autocast_enabled("cpu") and not torch.overrides.has_torch_function([hidden])
+    return hidden + hidden.mean(1, keepdim=True) if is_fused else hidden
+
+
+@pytest.mark.parametrize(
+    ("after", "status"),
+    [
+        (lambda model, x, hidden: hidden.cumsum(1), "proved"),
+        (lambda model, x, hidden: one_late_pair(hidden) if model.training else hidden, "failed"),
+        (lambda model, x, hidden: one_late_pair(hidden) if len(x) == 1 else hidden, "failed"),
+        (fused_under_autocast, "failed"),
+    ],
+)
+def test_skipping_products_changes_no_verdict(after, status):
+    assert future_of(Wide(after)).status == status
+
+
+def test_nothing_that_a_model_keeps_is_made_up():
+    tables, kept = {}, {}
+
+    def keeping(model, x, hidden):
+        ones = torch.ones(200, 200, dtype=torch.float64)
+        tables.setdefault("first", ones @ ones)
+        kept.setdefault(x.numpy().tobytes(), (x, hidden))
+        return hidden
+
+    model = Wide(keeping)
+    assert audit(model, ids(50), length=9, laws=["model.rows"], modes=["eval"]).status == "pass"
+    x, hidden = next(iter(kept.values()))
+    torch.testing.assert_close(hidden, model.mix(model.embed(x)))
+    assert (tables["first"] == 200).all()
+
+
+def test_a_mode_that_only_an_overridden_train_sets_is_run():
+    class Switching(nn.Module):
+        def train(self, mode=True):
+            self.causal = not mode
+            return super().train(mode)
 
         def forward(self, x):
-            ones = torch.ones(200, 200, dtype=torch.float64)
-            tables.setdefault("first", ones @ ones)
-            hidden = self.mix(self.embed(x)).cumsum(1)
-            if fault and self.training and x.shape[1] > 151:
-                hidden[:, 150] += hidden[:, 151]
-            return hidden
+            return x.cumsum(1) if self.causal else x.flip(1)
 
-    assert future_of(Wide()).status == ("failed" if fault else "proved")
-    assert (tables["first"] == 200).all()
+    assert audit(Switching().eval(), reals(2), length=6, raises=False).status == "fail"
+
+
+def test_a_late_row_is_tried():
+    embed = nn.Embedding(50, WIDTH)
+
+    def in_micro_batches(x, valid):
+        pads = torch.cat([valid[: len(part)] for part in valid.split(8)])
+        return (embed(x) * pads[..., None]).cumsum(1)
+
+    report = audit(in_micro_batches, ids(50), length=12, raises=False)
+    assert report.results["model.padding"].status == "failed"

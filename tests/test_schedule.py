@@ -44,7 +44,7 @@ def test_the_unaltered_model_is_traced_on_every_path_at_every_length(parameters)
             found = [
                 edge
                 for conditions, edge in traced
-                if (conditions, edge["length"]) == (path, length) and edge["rows"] > 1
+                if (conditions, edge["length"]) == (path, length) and edge["rows"] in (2, 3)
             ]
             assert len(found) == 6 or (len(found) == 1 and path not in MAIN and parameters > 1000)
 

@@ -1,12 +1,15 @@
 """The executable specification of causal masks, padding masks and input/target shifts.
 
-maskspec.check(make_mask, "causal_mask")     # a function, against a contract
-maskspec.audit(model, maskspec.ids(50257))   # a whole model, for leaks
-maskspec.watch(trainer.train)                # a training step, on its own batches
+It has three verbs:
+
+    maskspec.check(make_mask, "causal_mask")     # a function, against a contract
+    maskspec.audit(model, maskspec.ids(50257))   # a whole model, for leaks
+    maskspec.watch(trainer.train)                # a training step, on its own batches
 """
 
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from maskspec.auditing.audit import audit
 from maskspec.auditing.examples import like
@@ -39,8 +42,14 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Import on first use, since torch and Hypothesis are slow to load."""
-    if name in ("oracle", "reference", "strategies"):
-        return import_module(f"maskspec.{name}")
-    raise AttributeError(f"module 'maskspec' has no attribute {name!r}")
+if TYPE_CHECKING:
+    from maskspec import oracle as oracle
+    from maskspec import reference as reference
+    from maskspec import strategies as strategies
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Import on first use, since torch and Hypothesis are slow to load."""
+        if name in ("oracle", "reference", "strategies"):
+            return import_module(f"maskspec.{name}")
+        raise AttributeError(f"module 'maskspec' has no attribute {name!r}")

@@ -61,9 +61,10 @@ def native(
         import torch
 
         kind = None if dtype is None else getattr(torch, dtype)
-        return laid_out(
-            torch.from_numpy(np.array(values, order="C")).to(device, kind, copy=True), layout
-        )
+        if device.startswith("mps") and values.dtype == np.float64:
+            values = values.astype(np.float32)
+        tensor = torch.from_numpy(np.array(values, order="C"))
+        return laid_out(tensor.to(device, kind, copy=True), layout)
     if arrays == "jax":
         import jax.numpy as jnp
 

@@ -5,29 +5,29 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import closing, redirect_stdout
+from contextlib import ExitStack
+from functools import partial
+from io import TextIOWrapper
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import click
 
-import maskspec
-from maskspec import targets
+from maskspec import jobs, supervision
 from maskspec.arrays import ARRAYS
-from maskspec.auditing import cli_target
-from maskspec.foreign import child
 from maskspec.foreign.vectors import vectors as all_vectors
-from maskspec.reporting import specification
+from maskspec.reporting import specification, terminal
 from maskspec.reporting.files import check_writable, write_whole
 from maskspec.reporting.report import Report
+from maskspec.reporting.terminal import show
 from maskspec.reporting.text import printable
-from maskspec.watching.script import as_function
+from maskspec.request import SECONDS
 from maskspec_spec.contracts import CONTRACTS, contract_named
-from maskspec_spec.conventions import OPTIONS, PAD_SIDES, declared
+from maskspec_spec.conventions import OPTIONS, PAD_SIDES
 from maskspec_spec.errors import SetupError
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
-_COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -54,7 +54,7 @@ def _declaration(name: str) -> Decorator:
     if name == "fill":
         details = {"type": _fill, "metavar": "FILL"}
     elif name == "see":
-        details = {"type": targets.WrittenRule, "metavar": "RULE"}
+        details = {"metavar": "RULE"}
     elif name == "pad_value":
         details = {
             "type": lambda text: float(text) if text == "nan" else int(text),
@@ -65,7 +65,7 @@ def _declaration(name: str) -> Decorator:
     elif "int" in kind:
         details = {"type": int}
     flag = "--" + name.replace("_", "-")
-    return click.option(flag, default=None, help=OPTIONS[name].metadata["help"], **details)
+    return click.option(flag, help=OPTIONS[name].metadata["help"], **details)
 
 
 _file_options = _together(
@@ -75,6 +75,11 @@ _file_options = _together(
 _run_options = _together(
     click.option("--seed", type=int, default=0),
     click.option("--seconds", type=float, help="a limit on the run; reaching it is inconclusive"),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0, SECONDS, min_open=True),
+        help="a limit on each call of the subject; reaching it is a failure",
+    ),
     click.option("--law", "laws", multiple=True, metavar="LAW", help="judge only this; repeatable"),
     click.option(
         "--accept", multiple=True, metavar="LAW=REASON", callback=_waivers, help="waive a law"
@@ -87,20 +92,27 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value not in (None, (), {})}
 
 
+def _report(
+    job: supervision.Job, target: str, contract: str, timeout: float | None, given: dict[str, Any]
+) -> Report:
+    started, seconds = monotonic(), given.get("seconds", SECONDS)
+    # A training script draws its own progress.
+    with terminal.progress_shown(with_bar=contract != "train") as show_progress:
+        try:
+            return supervision.supervised(job, seconds, timeout, show_progress)
+        except supervision.Interrupted as stop:
+            return jobs.report_of(stop, target, contract, given, monotonic() - started)
+
+
 def _publish(run: Callable[[], Report], json_path: Path | None, html_path: Path | None) -> int:
-    for path in (json_path, html_path):
-        check_writable(path)
-    json_path, html_path = (
-        path and path.absolute() for path in (json_path, html_path)
-    )  # It may chdir.
-    with redirect_stdout(sys.stderr):  # What a subject prints is not part of the report.
-        report = run()
-    first, _, rest = str(report).partition("\n")
-    click.echo(click.style(first, fg=_COLOURS[report.status], bold=True) + "\n" + rest)
-    if json_path:
-        write_whole(json_path, report.to_json())
-    if html_path:
-        write_whole(html_path, report.to_html())
+    check_writable(json_path, html_path)
+    report = run()
+    with ExitStack() as outputs:  # Each is written even if another cannot be, and the last first.
+        if html_path:
+            outputs.callback(write_whole, html_path, report.to_html())
+        if json_path:
+            outputs.callback(write_whole, json_path, report.to_json() + "\n")
+        outputs.callback(show, terminal.coloured(report))
     return EXIT_CODES[report.status]
 
 
@@ -125,7 +137,6 @@ def commands() -> None:
 @click.option("--mode", "modes", multiple=True, help="eval, train or as_found; repeatable")
 @click.option("--command", help="check a child process in place of TARGET")
 @click.option("--takes", multiple=True, metavar="INPUT", help="an optional input the child takes")
-@click.option("--timeout", type=click.FloatRange(0, 3600, min_open=True), help="for each answer")
 @_together(*map(_declaration, OPTIONS))
 def check(
     target: str | None,
@@ -138,25 +149,15 @@ def check(
     **options: Any,
 ) -> int:
     """Check a function. TARGET is package.module:name or path/file.py:name."""
-    found, given = contract_named(contract), _given(options)
-    convention = {name: value for name, value in given.items() if name in OPTIONS}
-    stated = declared(found.options, convention)
-    if (target is None) == (command is None) or (target and (takes or timeout)):
-        raise SetupError("give either TARGET, or --command with its --takes and --timeout")
-
-    def run() -> Report:
-        if target is not None:
-            fn = targets.load(target)
-            return maskspec.check(fn, contract, raises=False, target=[target], **given)
-        words = [f"--command={command}", *(f"--takes={name}" for name in takes)]
-        words += [f"--timeout={timeout}"] if timeout else []
-        limits: dict[str, Any] = {"max_length": max(child.LONGEST, stated.min_length or 0)}
-        with closing(
-            child.Child(str(command), found, stated, takes, timeout or child.TIMEOUT)
-        ) as fn:
-            settings: dict[str, Any] = limits | given | {"arrays": "list"}
-            return maskspec.check(fn, contract, raises=False, target=words, **settings)
-
+    contract_named(contract)
+    given = _given(options)
+    if target is not None and command is None and not takes:
+        job = partial(jobs.check, target, contract, given)
+        run = partial(_report, job, target, contract, timeout, given)
+    elif target is None and command is not None:  # The child is a process of its own already.
+        run = partial(jobs.check_child, command, takes, timeout, contract, given)
+    else:
+        raise SetupError("give either TARGET, or --command with its --takes")
     return _publish(run, json_path, html_path)
 
 
@@ -182,6 +183,7 @@ def audit(
     streams: tuple[str, ...],
     trust_remote_code: bool,
     tiny: bool,
+    timeout: float | None,
     json_path: Path | None,
     html_path: Path | None,
     **options: Any,
@@ -191,16 +193,9 @@ def audit(
     TARGET is hf:NAME_OR_FOLDER, or file.py:name. The name is a model (give --stream), a pair
     (model, streams), a dict of audit's arguments, or a function of nothing that returns one.
     """
-    words = [target, *(f"--stream={text}" for text in streams)]
-    words += ["--trust-remote-code"] if trust_remote_code else []
-    words += ["--tiny"] if tiny else []
-
-    def run() -> Report:
-        arguments = cli_target.audit_arguments(target, streams, trust_remote_code, tiny)
-        arguments |= {**_given(options), "raises": False, "target": words}
-        return maskspec.audit(**arguments)
-
-    return _publish(run, json_path, html_path)
+    given = _given(options)
+    job = partial(jobs.audit, target, streams, trust_remote_code, tiny, given)
+    return _publish(partial(_report, job, target, "model", timeout, given), json_path, html_path)
 
 
 @commands.command(context_settings={"allow_interspersed_args": False})
@@ -215,6 +210,7 @@ def watch(
     script: str,
     arguments: tuple[str, ...],
     is_module: bool,
+    timeout: float | None,
     json_path: Path | None,
     html_path: Path | None,
     **options: Any,
@@ -223,17 +219,16 @@ def watch(
 
     Options come before SCRIPT. On several ranks: torchrun ... -m maskspec watch SCRIPT
     """
-    words = [*(["-m"] if is_module else []), script, *arguments]
-
-    def run() -> Report:
-        train = as_function(script, arguments, is_module)
-        return maskspec.watch(train, raises=False, target=words, **_given(options))
-
-    if os.environ.get("RANK", "0") != "0":  # torchrun would end rank 0 if another failed first.
-        with redirect_stdout(sys.stderr):
-            run()
-        return 0
-    return _publish(run, json_path, html_path)
+    given = _given(options)
+    job = partial(jobs.watch, script, arguments, is_module, given)
+    run = partial(_report, job, script, "train", timeout, given)
+    if os.environ.get("RANK", "0") == "0":
+        return _publish(run, json_path, html_path)
+    # Rank 0 reports for all, and torchrun would end it if another rank failed first.
+    if "call.returns" in (report := run()).results:  # Unless this one died or hung.
+        click.echo(report, err=True)
+        return EXIT_CODES[report.status]
+    return 0
 
 
 @commands.command()
@@ -241,14 +236,14 @@ def watch(
 @click.option("--markdown", is_flag=True, help="print the specification page")
 def laws(contract: str | None, markdown: bool) -> None:
     """List the laws: all, or those of one CONTRACT, of "model" or of "train"."""
-    click.echo(specification.markdown() if markdown else specification.listing(contract))
+    show(specification.markdown() if markdown else specification.listing(contract))
 
 
 @commands.command()
 @click.argument("law")
 def explain(law: str) -> None:
     """Say what a law demands, and why."""
-    click.echo(specification.explanation(law))
+    show(specification.explanation(law))
 
 
 @commands.command()
@@ -256,7 +251,7 @@ def explain(law: str) -> None:
 def vectors(contract: str | None) -> None:
     """Print cases with their expected results, as JSON Lines."""
     for line in all_vectors(contract_named(contract) if contract else None):
-        click.echo(line)
+        show(line)
 
 
 @commands.command()
@@ -269,10 +264,9 @@ def peers(
     """Check the libraries that are installed. Their deviations do not change the exit code."""
     from maskspec.peers import survey
 
-    for path in (json_path, html_path):
-        check_writable(path)
+    check_writable(json_path, html_path)
     found = survey.survey(libraries)
-    click.echo(survey.as_table(found, markdown))
+    show(survey.as_table(found, markdown))
     if json_path:
         write_whole(json_path, survey.as_json(found))
     if html_path:
@@ -282,20 +276,38 @@ def peers(
 def main() -> None:
     sys.dont_write_bytecode = True  # Importing a target must leave nothing in the user's folder.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a child is ended too.
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(commands.main(prog_name="maskspec", standalone_mode=False))
+        code = _exit_code()
+    except OSError:  # Standard error cannot be written either.
+        terminal.silence(sys.stderr)
+        code = 2
+    sys.exit(code)
+
+
+def _exit_code() -> int:
+    """Only a verdict gives 1."""
+    try:
+        code: int | None = commands.main(prog_name="maskspec", standalone_mode=False)
+        return code or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
     except click.Abort:
-        sys.exit(130)
+        return 130
     except click.ClickException as error:
         _complain(f"{error.format_message()} See --help.")
     except SetupError as error:
         _complain(str(error))
-    except Exception:  # Exit code 1 would blame the subject.
+    except SystemExit as stop:  # click exits with 1 when a pipe is closed.
+        return 2 if stop.code else 0
+    except OSError as error:
+        terminal.silence(sys.stdout)
+        _complain(f"there is no verdict: {error}")
+    except Exception:
         traceback.print_exc()
         _complain("maskspec itself crashed, so there is no verdict")
-    sys.exit(2)
+    return 2
 
 
 def _complain(text: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from maskspec import progress
 from maskspec.evidence import Evidence
 from maskspec_spec.law import Law
 from maskspec_strategies.picking import Edge, Pick
@@ -23,13 +24,15 @@ def cases(build: Build[T], edges: Sequence[Edge], seed: int) -> list[tuple[Edge,
 
 
 def search(
-    drawn: Iterable[tuple[Edge, T]], laws: Sequence[Law[Any]], judge: Judge[T]
+    drawn: Sequence[tuple[Edge, T]], laws: Sequence[Law[Any]], judge: Judge[T]
 ) -> tuple[Evidence, ...]:
     """Judge each case by every law that has not failed yet."""
     evidence: list[Evidence] = []
     unbroken = list(laws)
     try:
-        for choices, case in drawn:
+        for done, (choices, case) in enumerate(drawn):
+            if len(drawn) > 1:  # Shrinking tries one case at a time, and cannot count ahead.
+                progress.count(done, len(drawn))
             for found in judge(case, tuple(unbroken), tuple(evidence)) if unbroken else ():
                 evidence.append(replace(found, case={**choices, **found.case}))
                 if found.outcome == "failed":
@@ -40,7 +43,7 @@ def search(
 
 
 def failure_among(
-    drawn: Iterable[tuple[Edge, T]], law: Law[Any], judge: Judge[T]
+    drawn: Sequence[tuple[Edge, T]], law: Law[Any], judge: Judge[T]
 ) -> Evidence | None:
     return next((each for each in search(drawn, [law], judge) if each.outcome == "failed"), None)
 

@@ -39,3 +39,7 @@ class Evidence:
     """For a model, the trace or the sweep that this belongs to."""
     columns: tuple[int, ...] = ()
     """The output columns that the trace left open, or that the sweep tried."""
+    sampled: tuple[str, ...] = ()
+    """The kinds of module that a trace went round."""
+    draws: bool = False
+    """Whether those draw random numbers."""

@@ -4,7 +4,8 @@ import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,24 @@ def is_generator(value: object) -> bool:
     )
 
 
+@cache
+def _has_mps() -> bool:
+    return bool(sys.modules["torch"].backends.mps.is_available())
+
+
 def global_generators() -> list[Any]:
     found: list[Any] = [random, np.random]
     if torch := sys.modules.get("torch"):
         found += [torch.default_generator, *torch.cuda.default_generators]
+        if _has_mps():
+            mps = torch.mps
+            found.append(
+                SimpleNamespace(
+                    manual_seed=mps.manual_seed,
+                    get_state=mps.get_rng_state,
+                    set_state=mps.set_rng_state,
+                )
+            )
     return found
 
 

@@ -1,14 +1,15 @@
 """What was asked of `check` or `audit`, and the report that answers it."""
 
 import shlex
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import wraps
 from inspect import isfunction
+from threading import RLock
 from time import monotonic
-from typing import Any
+from typing import Any, ParamSpec
 
-from maskspec import targets
+from maskspec import progress, targets
 from maskspec.evidence import Evidence
 from maskspec.reporting.report import ConformanceError, Counterexample, Report
 from maskspec.reporting.verdict import verdict
@@ -16,10 +17,11 @@ from maskspec_spec.errors import SetupError, check_count, unknown
 from maskspec_spec.law import Law
 from maskspec_spec.laws import laws_of
 
+P = ParamSpec("P")
+
 MODES = ("eval", "train", "as_found")
 SECONDS = 3600
 """The default limit. It is there to end a run that would never finish, not to plan one."""
-_QUIET_SECONDS = 5
 _FLAGS = {
     "laws": "law",
     "dtypes": "dtype",
@@ -27,6 +29,21 @@ _FLAGS = {
     "layouts": "layout",
     "modes": "mode",
 }
+
+
+_running = RLock()
+
+
+def one_at_a_time(verb: Callable[P, Report]) -> Callable[P, Report]:
+    """A run seeds the process's random generators and hooks into torch, so others must wait."""
+
+    @wraps(verb)
+    def waiting(*args: P.args, **kwargs: P.kwargs) -> Report:
+        __tracebackhide__ = True
+        with _running:
+            return verb(*args, **kwargs)
+
+    return waiting
 
 
 def selected_laws(
@@ -57,13 +74,13 @@ class Request:
     law_ids: Iterable[str] | None
     accept: Mapping[str, str] | None
     started: float = field(default_factory=monotonic)
-    _last_shown: float = field(default_factory=monotonic)
 
     def __post_init__(self) -> None:
         if not isinstance(self.law_ids, str | None):
             self.law_ids = list(self.law_ids)
         self.laws = selected_laws(self.contract, self.law_ids, self.accept)
         self.name = targets.name_of(self.fn)
+        progress.start(self.name, targets.location_of(self.fn))
         check_count("seed", self.seed)
         self.seed = int(self.seed)
         if self.seconds is not None and not (
@@ -77,14 +94,12 @@ class Request:
         broken = [(law, failed[law.id]) for law in laws_of(self.contract) if law.id in failed]
         return sorted(broken, key=lambda pair: pair[0].id in (self.accept or {}))
 
-    def tick(self, doing: str) -> None:
+    def tick(self, doing: str, size: int = 0) -> None:
         """Before each piece of work: raise TimeoutError past the limit, and show progress."""
-        now, limit = monotonic(), self.seconds or SECONDS
-        if now - self.started > limit:
+        limit = self.seconds or SECONDS
+        if monotonic() - self.started > limit:
             raise TimeoutError(f"it reached the limit of {limit:g} s before {doing}: raise seconds")
-        if now - self._last_shown > _QUIET_SECONDS:
-            self._last_shown = now
-            print(f"after {now - self.started:.0f} s: {doing}", file=sys.stderr, flush=True)
+        progress.announce(doing, size)
 
     def answer(
         self,

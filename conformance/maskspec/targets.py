@@ -128,6 +128,15 @@ def target_of(fn: object) -> str | None:
     return f"{module.__name__ if installed else short_path(file)}:{name}"
 
 
+def read_signature(fn: Callable[..., object]) -> inspect.Signature:
+    """Since Python 3.14, annotations are evaluated here, and may name what was never imported."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(fn, annotation_format=Format.STRING)
+    return inspect.signature(fn)
+
+
 def signature_of(fn: Callable[..., object]) -> inspect.Signature | None:
     """None for a builtin that does not tell. Keywords that a partial has bound are left out."""
     if not callable(fn):
@@ -135,7 +144,7 @@ def signature_of(fn: Callable[..., object]) -> inspect.Signature | None:
     torch = sys.modules.get("torch")
     try:
         is_module = torch is not None and isinstance(fn, torch.nn.Module)
-        signature = inspect.signature(getattr(fn, "forward") if is_module else fn)  # noqa: B009
+        signature = read_signature(getattr(fn, "forward") if is_module else fn)  # noqa: B009
     except ValueError:
         return None
     bound = fn.keywords if isinstance(fn, partial) else {}

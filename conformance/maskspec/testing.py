@@ -5,8 +5,11 @@ from collections.abc import Callable
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import Unpack
+
 from maskspec.auditing.audit import audit
 from maskspec.checking.check import check
+from maskspec.keywords import CheckOptions, ContractName
 from maskspec.reporting.report import Report
 from maskspec.reporting.text import failure_lines, printable
 from maskspec.request import selected_laws
@@ -18,14 +21,18 @@ if TYPE_CHECKING:
     import pytest
 
 
-def check_tests(fn: Callable[..., object], contract: str, **options: Any) -> Callable[..., None]:
+def check_tests(
+    fn: Callable[..., object], contract: ContractName, **options: Unpack[CheckOptions]
+) -> Callable[..., None]:
     """A test with one item for each law: `test_mask = check_tests(make_mask, "causal_mask")`.
 
     The options are those of `check`. The search runs once, for all the items.
     """
     contract_named(contract)
     overridable = ("seed", "examples", "seconds", "devices")
-    return _tests(lambda **given: check(fn, contract, **given), contract, options, overridable)
+    return _tests(
+        lambda **given: check(fn, contract, **given), contract, dict(options), overridable
+    )
 
 
 def audit_tests(fn: Callable[..., Any], streams: Any, **options: Any) -> Callable[..., None]:
@@ -60,7 +67,7 @@ def _tests(
             raise pytest.fail.Exception(printable(f"SetupError: {error}"), pytrace=False) from None
         _conclude(report, law, laws)
 
-    return test
+    return staticmethod(test)  # So that it can stand in a test class too.
 
 
 def _once(request: "pytest.FixtureRequest", run: Callable[[], Report]) -> Report:

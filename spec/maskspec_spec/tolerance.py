@@ -42,6 +42,14 @@ def rounding_floor(dtype: str, *, reshaped: bool = False, moved: bool = False) -
     return (32 if reshaped else 8) * epsilon(dtype)
 
 
+def regrouping_error(dtype: str) -> float:
+    """How far a step's largest output may move when other steps go to other experts.
+
+    Its products then have other shapes. A module that moves further is swept, and not trusted.
+    """
+    return rounding_floor(dtype) if dtype in ("float32", "float64") else 3 * epsilon(dtype)
+
+
 def largest_noise(dtype: str, *, peaked: bool) -> float:
     """The most that moving each weight by one rounding step is believed to move an output.
 

@@ -17,6 +17,8 @@ from maskspec_strategies import batches, stream_values
 from maskspec_strategies.picking import Edge, Pick
 from maskspec_strategies.recipe import NO_DEFAULT
 
+MOST_ROWS = 17
+"""Past the usual sizes of a micro-batch."""
 _PADS = ((0, 1 / 3), (1 / 4, 0), (1 / 6, 1 / 12))
 """For each row, the share of its steps that are pads on the left and on the right."""
 
@@ -73,7 +75,7 @@ def model_case(pick: Pick, interface: Interface, longest: int, least_rows: int =
         length = pick.integer("length", interface.lag + 1, interface.lag + 24, longest)
     example = interface.example_shape
     is_example = bool(example) and pick.flag("example")
-    most_rows = example[0] if example and is_example else 3
+    most_rows = example[0] if example and is_example else MOST_ROWS
     rows = pick.integer("rows", min(least_rows, most_rows), 3, most_rows)
     lengths = axis_lengths(interface, length)
     with_examples = {s.axis for s in interface.streams.values() if s.example is not None}

@@ -46,6 +46,9 @@ class Setup:
     def case(self, pick: Pick, inputs: dict[str, Any], **details: Any) -> Case:
         """Finish a case: choose its device and its memory layout."""
         device = pick.choice("device", self.devices)
+        dtypes = (*details.get("dtypes", {}).values(), inputs.get("dtype"))
+        if device.startswith("mps") and "float64" in dtypes:  # It has no float64.
+            device = "cpu"
         if self.passes(pick, "device", "ask"):
             inputs = {**inputs, "device": device}
         has_arrays = any(

@@ -9,7 +9,7 @@ import numpy as np
 from maskspec import targets
 from maskspec.auditing.examples import as_stream, check_examples, with_clock
 from maskspec.reporting.report import Report
-from maskspec.request import MODES, Request
+from maskspec.request import MODES, Request, one_at_a_time
 from maskspec_spec.conventions import PAD_SIDES, PadSide
 from maskspec_spec.errors import SetupError, check_choice, check_count, unknown
 from maskspec_spec.interface import OPTIONAL_INPUTS, Interface, OutputAlign, valid_name
@@ -18,6 +18,7 @@ from maskspec_spec.streams import Stream
 LONGEST_AUDITED = 2**15
 
 
+@one_at_a_time
 def audit(
     fn: Callable[..., Any],
     streams: Any,

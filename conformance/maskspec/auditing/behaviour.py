@@ -35,29 +35,36 @@ def paths_through(model: Model, modes: Sequence[Condition], length: int) -> Iter
 
     The model has been probed in the first mode.
     """
+    others = [mode for mode in modes if mode != AS_FOUND]
     for mode in modes[1:]:
-        if mode != AS_FOUND or _flags(model, mode) not in (_flags(model, m) for m in modes[:-1]):
+        if mode != AS_FOUND or not any(_is_as_found(model, other) for other in others):
             with suppress(Violation):  # A module that only this mode calls is adopted.
                 first_arrays(model, (mode, NO_GRADIENTS), probe_batch(model.interface, length))
     flags = {mode: _flags(model, mode) for mode in modes}
     for mode in modes:
         if any(flags[mode] == flags[other] for other in modes[: modes.index(mode)]):
             continue
+        if mode == AS_FOUND and any(_is_as_found(model, other) for other in others):
+            continue
         ways = [NO_GRADIENTS]
         if model.arrays == "torch":
             runs = (way for way in (GRADIENTS, FROZEN) if _runs(model, (mode, way), length))
-            trains = mode == TRAIN or (mode == AS_FOUND and any(flags[mode]))
+            trains = mode == TRAIN or (mode == AS_FOUND and any(flags[mode].values()))
             ways.insert(0 if trains else 1, next(runs, GRADIENTS))
         yield from ((mode, way) for way in ways)
 
 
-def _flags(model: Model, mode: Condition) -> list[bool]:
-    isolation = model.isolation
-    if mode != AS_FOUND:
-        model.make_ready((mode,))
-    found = isolation.found_training
-    matter = [part for part in isolation.modules if part not in isolation.roots or _has_modes(part)]
-    return [found[part] if mode == AS_FOUND else part.training for part in matter]
+def _flags(model: Model, mode: Condition) -> dict[nn.Module, bool]:
+    if mode == AS_FOUND:
+        return model.isolation.found_training
+    model.make_ready((mode,))
+    return {part: part.training for part in model.isolation.modules}
+
+
+def _is_as_found(model: Model, mode: Condition) -> bool:
+    found, roots = _flags(model, AS_FOUND), model.isolation.roots
+    differing = [part for part, training in _flags(model, mode).items() if training != found[part]]
+    return all(part in roots and not _has_modes(part) for part in differing)
 
 
 def _has_modes(root: nn.Module) -> bool:
@@ -67,7 +74,8 @@ def _has_modes(root: nn.Module) -> bool:
     names = {
         name for each in functions if inspect.isfunction(each) for name in each.__code__.co_names
     }
-    return bool(root.state_dict() or [*root.children()] or "training" in names)
+    overrides_train = type(root).train is not nn.Module.train
+    return bool(root.state_dict() or [*root.children()] or overrides_train or "training" in names)
 
 
 def _runs(model: Model, conditions: Conditions, length: int) -> bool:
@@ -94,8 +102,10 @@ def surveyed(
             output = _watched(model, batch, path, seen)
             if output.torch_draws or output.other_draws:
                 drawing.append(path)
-            if (once := Snapshot(model.isolation.modules).summary()) != ready:
-                model.rehearse(batch, path, 0, fresh=False)
+            if Snapshot(model.isolation.modules).summary() != ready:
+                model.run(batch, path, 0)
+                once = Snapshot(model.isolation.modules).summary()
+                model.run(batch, path, 0, fresh=False)
                 twice = Snapshot(model.isolation.modules).summary()
                 moving += [name for (name, a), (_, b) in zip(once, twice, strict=False) if a != b]
     main = {path[0]: path for path in reversed(paths)}.values()

@@ -33,11 +33,9 @@ class Calls:
 
     def second(self, experiment: Experiment, conditions: Conditions) -> Output:
         for number, batch in enumerate(experiment.after):
-            self.model.rehearse(batch, conditions, self.seed, fresh=not number)
-        stepwise, fresh = experiment if experiment.splits else None, not experiment.after
-        return self.model.run(
-            experiment.second, conditions, self.seed, stepwise=stepwise, fresh=fresh
-        )
+            self.model.run(batch, conditions, self.seed, fresh=not number)
+        pieces, fresh = experiment if experiment.splits else None, not experiment.after
+        return self.model.run(experiment.second, conditions, self.seed, pieces=pieces, fresh=fresh)
 
     def difference(self, one: Output, other: Output, experiment: Experiment) -> float:
         """The gap between two calls on batches of one shape, at an experiment's judged outputs."""

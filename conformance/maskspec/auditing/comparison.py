@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskspec.arrays import to_numpy
 from maskspec.auditing.conditions import (
     Conditions,
 )
@@ -75,9 +76,9 @@ def gap_between(model: Model, first: Output, second: Output, experiment: Experim
         if a.dtype == b.dtype and torch.equal(a, b):
             compared = True
             continue
-        wide = (
-            torch.promote_types(a.dtype, torch.float32) if a.is_floating_point() else torch.float64
-        )
+        if not a.is_floating_point():  # float32 would merge large whole numbers.
+            a, b = (torch.from_numpy(x.numpy(force=True).astype(np.float64)) for x in (a, b))
+        wide = torch.promote_types(a.dtype, torch.float32)
         a, b = a.to(wide), b.to(wide)
         # A cell is measured against itself or a typical one. The largest may be a banned logit.
         sizes = (a - b).abs() / a.abs().clamp(min=_typical(a))
@@ -122,9 +123,9 @@ def moved_outputs(first: Output, second: Output) -> Bools:
 
 
 def _typical(values: Tensor) -> float:
-    sample = values.flatten()[:: values.numel() // 2000 + 1].double().abs()
+    sample = np.abs(to_numpy(values.flatten()[:: values.numel() // 2000 + 1]).astype(np.float64))
     sample = sample[(sample > 0) & (sample < tolerance.BANNED_LOGIT)]
-    return float(sample.quantile(tolerance.TYPICAL_QUANTILE)) if len(sample) else 1.0
+    return float(np.quantile(sample, tolerance.TYPICAL_QUANTILE)) if len(sample) else 1.0
 
 
 def floor_for(dtype: str, experiment: Experiment) -> float:

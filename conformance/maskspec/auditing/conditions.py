@@ -1,7 +1,7 @@
 """The conditions that a model is run under. Each is there for leaks that the others hide."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -64,18 +64,7 @@ COMPILED = Condition("compiled")
 """Without it, compiled code runs eagerly, since each other condition would compile it anew."""
 
 
-@contextmanager
-def _in_float64(_: str) -> Iterator[None]:
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with FunctionMode(rewrites.in_float64):
-            yield
-    finally:
-        torch.set_default_dtype(default)
-
-
-FLOAT64 = Condition("float64", _in_float64, alters=True)
+FLOAT64 = Condition("float64", lambda _: FunctionMode(rewrites.in_float64), alters=True)
 """A leak of 1e-6 then stands far above rounding."""
 NO_DROPOUT = Condition("no dropout", lambda _: FunctionMode(rewrites.without_dropout), alters=True)
 """Calls of other shapes draw other dropout masks, whatever the seed."""

@@ -136,7 +136,10 @@ def _by_values(case: ModelCase, gap: Gap, record: Recorder) -> Record | None:
         return (
             records,
             last,
-            [each.value[mine & ~after].real.double().sort().values for each, mine, after in marked],
+            [
+                _widened(each.value[mine & ~after].real).sort().values
+                for each, mine, after in marked
+            ],
         )
 
     calls = [
@@ -198,3 +201,7 @@ def _described(model: Model, record: Record) -> dict[str, str]:
         {"crosses": names.get(record.module, "in a new module")} if model.isolation.roots else {}
     )
     return found | ({"line": record.line} if ":" in record.line else {})
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -1,10 +1,11 @@
 """Calls whose values are not wanted: large matrix products are skipped, and their results made up.
 
 A trace holds for all values, and a first look at a model needs only shapes and operations. Only
-what depends on the input is ever made up, so no table that a model keeps can be spoilt.
+what depends on the input is ever made up, so a table that a model keeps is not spoilt.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
@@ -17,8 +18,9 @@ _PRODUCTS = ("mm", "addmm", "bmm", "_grouped_mm")
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 SKIPPED = (*_PRODUCTS, _ATTENTION)
 _LEAST_WORK = 2**22
-"""Multiplications, or random numbers. Below this, skipping saves nothing."""
+"""Multiplications. Below this, skipping saves nothing."""
 _STRIDE = 7
+_READ_WHOLE = ("tolist", "numpy", "__array__", "item", "__int__", "__repr__", "__reduce_ex__")
 
 
 def made_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -45,30 +47,39 @@ def made_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return windows.clone(memory_format=torch.contiguous_format).view(*left.shape[:-1], columns)
 
 
-def skipped_draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """A large dropout mask that keeps everything. One number is drawn, so that the draw shows."""
-    is_mask = func == torch.ops.aten.bernoulli_.float and args[0].is_cpu
-    if not is_mask or args[0].numel() < _LEAST_WORK // 64:
-        return None
-    func(args[0].new_empty(1), *args[1:], **kwargs)
-    mask: Tensor = args[0].fill_(1)
-    return mask
+@contextmanager
+def dry_run(inputs: Iterable[Any], guarded: bool = True) -> Iterator[list[object]]:
+    """Around a call on these inputs. Gives the list of the operations that it runs.
 
-
-def dry_run(inputs: Iterable[Any]) -> private.OperationMode:
-    """The mode for a call on these inputs."""
+    A model that reads its input in Python may keep results under it, so if `guarded` that ends the
+    call with an error. The guard turns off torch's fused path.
+    """
     from_input: WeakSet[UntypedStorage] = WeakSet(_storages(list(inputs)))
+    from_made_up: WeakSet[UntypedStorage] = WeakSet()
+    operations: list[object] = []
 
     def handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        depends = any(storage in from_input for storage in _storages(args))
-        result = made_up(func, args, kwargs) if depends else skipped_draw(func, args, kwargs)
+        operations.append(func)
+        given = list(_storages(args))
+        depends = any(storage in from_input for storage in given)
+        result = made_up(func, args, kwargs) if depends else None
+        is_made_up = result is not None or any(storage in from_made_up for storage in given)
         if result is None:
             result = func(*args, **kwargs)
         if depends and not func.is_view:
             from_input.update(_storages([result]))
+            from_made_up.update(_storages([result]) if is_made_up else ())
         return result
 
-    return private.OperationMode(handle)
+    def guard(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if getattr(func, "__name__", "") in _READ_WHOLE:
+            for storage in _storages(args[:1]):
+                if storage in from_input and storage not in from_made_up:
+                    raise RuntimeError("its input reaches Python")
+        return func(*args, **kwargs)
+
+    with private.OperationMode(handle), private.FunctionMode(guard) if guarded else nullcontext():
+        yield operations
 
 
 def _storages(values: Iterable[Any]) -> Iterable[UntypedStorage]:

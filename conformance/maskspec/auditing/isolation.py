@@ -2,24 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import get_ident
 from traceback import walk_stack
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from maskspec.auditing.devices import free_bytes
 from maskspec.auditing.private import write_count
 from maskspec.auditing.snapshot import Snapshot
 from maskspec_spec.errors import SetupError
 
 _LARGE_TENSOR = 2**20
-
-
-def free_bytes(device: torch.device) -> int:
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
-    return int(psutil.virtual_memory().available if free is None else free)
 
 
 class Isolation:
@@ -63,10 +59,14 @@ class Isolation:
 
     @contextmanager
     def adopting(self, training: bool | None) -> Iterator[None]:
-        """Adopt every module that is called, just before it can change itself."""
+        """Adopt every module that is called, just before it can change itself.
+
+        The hook is global, but a module that another thread calls is none of ours.
+        """
+        own_thread = get_ident()
 
         def adopt_callers(module: nn.Module, _: Any) -> None:
-            if module not in self.found_training:
+            if module not in self.found_training and get_ident() == own_thread:
                 # A module whose method was called directly is on the stack, though no hook saw it.
                 callers = (frame.f_locals.get("self") for frame, _ in walk_stack(None))
                 owners = (c for c in callers if isinstance(c, nn.Module) and module in c.modules())

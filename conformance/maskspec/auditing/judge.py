@@ -76,11 +76,11 @@ def _compares(law: Law[Any], tasks: Collection[Task]) -> bool:
 
 
 def _left_open(trace: Evidence | None, run: Run) -> tuple[int, ...]:
-    """The columns that experiments must try. A sampled module spares none where they are cheap."""
+    """The columns that experiments must try. In a short case, "covered" still leaves them all."""
     case, _, tasks = run
     if trace is None:
         return tuple(case.columns.tolist())
-    draws_again = "sample" in tasks and trace.outcome == "covered" and trace.detail
+    draws_again = "sample" in tasks and trace.draws
     is_short = trace.outcome == "covered" and case.batch.length <= SMALL
     return tuple(case.columns.tolist()) if draws_again or is_short else trace.columns
 
@@ -139,7 +139,7 @@ def _experiments(
 
 
 def _confirming_edits(law: Law[Any], run: Run) -> int:
-    """Where a layout has a run of its own, only its own laws are confirmed, and by one edit."""
+    """In a costly model's further layouts: one for each law of steps or layouts, and no more."""
     if "compare layout" in run[2]:
         return 1 if law.needs or law.by_cuts else 0
     return _CONFIRMING_EDITS
@@ -166,11 +166,17 @@ def _cuts(run: Run, open_columns: Sequence[int], unswept: list[int], rows_apart:
     shuffled = np.random.default_rng(case.seed).permutation(columns).tolist()
     if "sample" in tasks or not open_columns:
         twice = "confirm" in tasks and len(columns) <= SMALL
-        return [*shuffled[: _CONFIRMING_EDITS if twice else 1]]
+        suspect = [open_columns[0]] if 0 < len(open_columns) < len(real) else []
+        return [*dict.fromkeys([*suspect, *shuffled[: _CONFIRMING_EDITS if twice else 1]])]
     rows = len(case.batch.valid)
     together = [np.resize(unswept[n : n + rows], (rows, 1)) for n in range(0, len(unswept), rows)]
     # Half precision merges late positions first, so the last cut that hides anything is tried.
-    sampled = [sorted(columns)[-2], *shuffled[: _SAMPLED_CUTS - 1]]
+    # The first open one may be where a module was seen to mix steps.
+    sampled = [
+        sorted(columns)[-2],
+        *([columns[0]] if columns[0] else []),
+        *shuffled[: _SAMPLED_CUTS - 1],
+    ]
     return [*sampled, *(together if rows_apart else unswept)]
 
 

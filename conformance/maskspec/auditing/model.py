@@ -10,12 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskspec import progress
 from maskspec.arrays import Arrays, dtype_name, native, to_numpy
-from maskspec.auditing import private
-from maskspec.auditing.conditions import COMPILED, FLOAT64, Conditions, named
+from maskspec.auditing import private, rewrites
+from maskspec.auditing.conditions import COMPILED, EXTRA, FLOAT64, Conditions, named
+from maskspec.auditing.devices import has_float64
 from maskspec.auditing.dry_run import dry_run
 from maskspec.auditing.isolation import Isolation
 from maskspec.auditing.outputs import arrays_in, as_tensor, untrimmed
+from maskspec.auditing.schedule import SMALL_MODEL
 from maskspec.auditing.trace.bypass import Bypassed
 from maskspec.randomness import fingerprint, fingerprint_if_unused, global_generators, reseed
 from maskspec.targets import describe_error
@@ -26,9 +29,6 @@ from maskspec_spec.law import Violation
 from maskspec_spec.models import Experiment
 from maskspec_spec.oracle import position_ids
 from maskspec_spec.streams import TIME
-
-_LEAST_FOR_DRY_RUNS = 300_000
-"""Parameters. A smaller model spends its time in Python, and not in products."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Model:
     moving_state: str = ""
     """The name of anything in its modules that each call moves on, such as a counter."""
     bypassed: Bypassed = field(default_factory=Bypassed)
-    before_call: Callable[[str], None] = field(default=lambda doing: None)
+    before_call: Callable[[str, int], None] = field(default=progress.announce)
 
     def inputs(self, batch: Batch, conditions: Conditions) -> dict[str, Any]:
         """On the model's device, and in its dtype unless an example had its own."""
@@ -90,7 +90,7 @@ class Model:
 
     def gains_from_dry_runs(self, conditions: Conditions) -> bool:
         is_eager = self.arrays == "torch" and COMPILED not in conditions
-        return is_eager and self.size > _LEAST_FOR_DRY_RUNS and self._first_tensor().is_cpu
+        return is_eager and self.size > SMALL_MODEL and self._first_tensor().is_cpu
 
     def _given(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         interface = self.interface
@@ -118,6 +118,8 @@ class Model:
 
     def make_ready(self, conditions: Conditions) -> None:
         """Put the modules in the state that every call under these conditions starts from."""
+        if FLOAT64 in conditions and not has_float64(self._first_tensor().device):
+            raise Violation("is on a device that has no float64")
         state = [c for c in conditions if c.prepare or c == FLOAT64]
         if self.isolation.state == state and self.isolation.reset():
             return
@@ -138,7 +140,12 @@ class Model:
         with ExitStack() as stack:
             stack.enter_context(private.compilation(COMPILED in conditions))
             for condition in conditions:
-                stack.enter_context(condition.around_call(device_type))
+                try:
+                    stack.enter_context(condition.around_call(device_type))
+                except RuntimeError as error:  # Not every device has autocast.
+                    raise Violation(describe_error(error)) from error
+            if set(conditions) & set(EXTRA) and self.gains_from_dry_runs(conditions):
+                stack.enter_context(private.OperationMode(rewrites.products_in_float32))
             yield draws
         draws += [0 if a == b else a for a, b in zip(fingerprint(generators), before, strict=True)]
 
@@ -148,13 +155,13 @@ class Model:
         conditions: Conditions,
         seed: int,
         *,
-        stepwise: Experiment | None = None,
+        pieces: Experiment | None = None,
         fresh: bool = True,
         dry: bool = False,
         within: AbstractContextManager[object] | None = None,
     ) -> Output:
         """Raises Violation if the model gives no usable output."""
-        self.before_call(f"a call of length {batch.length} ({named(conditions)})")
+        self.before_call(f"a call of length {batch.length} ({named(conditions)})", batch.length)
         if fresh:
             self.make_ready(conditions)
         inputs = self.inputs(batch, conditions)
@@ -163,7 +170,7 @@ class Model:
             dry_run(inputs[name] for name in self.interface.streams) if dry else nullcontext()
         )
         with self.calling(conditions, seed) as draws, skipping, within or nullcontext():
-            arrays = self.stepped(inputs, stepwise) if stepwise else self.invoke(batch, inputs)
+            arrays = self.stepped(inputs, pieces) if pieces else self.invoke(batch, inputs)
         judged, width = self.judged(arrays, batch), len(self.interface.output_steps(batch.length))
         values = {path: as_tensor(array) for path, array in judged.items()}
         same = {n: np.array_equal(to_numpy(inputs[n]), given[n], equal_nan=True) for n in inputs}

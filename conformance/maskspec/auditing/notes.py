@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from maskspec.auditing.model import Model
-from maskspec.auditing.proof import ASSUMED
 from maskspec.evidence import Evidence
 
 
@@ -15,10 +14,8 @@ def notes_on(
         if each.outcome == "untried":
             untried.setdefault(each.condition, each.reason)
     notes = list(untried.values())
-    if any(each.outcome in ("proved", "covered") for each in evidence):
-        notes.append(ASSUMED)
-    if sampled := dict.fromkeys(each.reason for each in evidence if each.outcome == "covered"):
-        notes.append(f"sampled, and not traced: {max(sampled, key=len)}")
+    if sampled := sorted({name for each in evidence for name in each.sampled}):
+        notes.append(f"sampled alone, and not traced: {', '.join(sampled)}")
     failed = {each.law for each in evidence if each.outcome == "failed"}
     unproved = [each for each in evidence if each.outcome == "unproved" and each.law not in failed]
     notes += [
@@ -30,13 +27,12 @@ def notes_on(
 def _never_tried(model: Model, lengths: list[int], more: list[int], large: bool) -> Iterator[str]:
     interface = model.interface
     yield f"lengths past {max(lengths + more)}"
-    yield f"more than {max(3, interface.example_shape[0] if interface.example_shape else 0)} rows"
     if more:
         yield f"pads, packing and other modes at length {', '.join(map(str, more))}"
     if not interface.padded_axes:
         yield "pads"
     elif interface.pad_side != "anywhere":
-        yield 'pads inside a row (pad_side="anywhere")'
+        yield "pads inside a row"
     if interface.padded_axes and interface.step_takes is not None and not interface.step_takes:
         yield "a cache with pads (step takes no valid)"
     if (
@@ -47,8 +43,8 @@ def _never_tried(model: Model, lengths: list[int], more: list[int], large: bool)
         yield "the same row with another count of pads (one length is pinned)"
     if interface.width_at and interface.step_takes is not None:
         yield "pieces for step that end inside a frame"
-    if large and lengths[1:]:
-        yield f"past length {lengths[0]}, pads and packing in eval with gradients or train without"
+    if large and lengths[1:] and (interface.padded_axes or interface.packs):
+        yield "long padded rows in eval with gradients, or in train without"
     if model.arrays == "torch":
         yield "the backward pass"
         if not model.isolation.roots:

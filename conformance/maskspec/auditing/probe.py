@@ -164,6 +164,7 @@ def probe_batch(interface: Interface, length: int, extremes: bool = True) -> Bat
 def first_arrays(model: Model, conditions: Conditions, batch: Batch) -> dict[str, Any]:
     """One call, which adopts the modules that it meets and refuses ids past an embedding."""
     training = {EVAL: False, TRAIN: True}.get(conditions[0])
+    model.before_call(f"a first call of length {batch.length}", batch.length)
     for watched in (True, False):
         model.make_ready(conditions)
         inputs = model.inputs(batch, conditions)

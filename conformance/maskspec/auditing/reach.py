@@ -17,7 +17,7 @@ from maskspec_spec.streams import TIME
 
 
 def idle_streams(model: Model, runs: Sequence[Run], read: Sequence[str] = ()) -> list[str]:
-    """The streams that move no output, and so could not show a leak either. Those `read` do."""
+    """The streams that move no output, and so could show no leak. `read` ones are not tried."""
     streams = model.interface.streams
     readable = [name for name, stream in streams.items() if stream.see != "never"]
     idle = [name for name in readable if name != model.interface.clock and name not in read]

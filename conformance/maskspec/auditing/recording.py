@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -69,12 +70,19 @@ def recording(
             )
         return result
 
+    own_thread = get_ident()
+
+    def enter(module: nn.Module, _: object) -> None:
+        if get_ident() == own_thread:
+            modules.append(module)
+
     def leave(*_: object) -> None:
-        modules.pop()
+        if get_ident() == own_thread:
+            modules.pop()
 
     with ExitStack() as stack:
         # Global hooks, since a hook on a module turns off torch's fused path through it.
-        stack.enter_context(register_module_forward_pre_hook(lambda m, _: modules.append(m)))
+        stack.enter_context(register_module_forward_pre_hook(enter))
         stack.enter_context(register_module_forward_hook(leave, always_call=True))
         if not fused:
             stack.enter_context(private.FunctionMode(lambda f, args, kwargs: f(*args, **kwargs)))

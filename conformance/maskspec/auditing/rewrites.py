@@ -11,6 +11,7 @@ _WIDER = {
     torch.float32: torch.float64,
     torch.complex64: torch.complex128,
 }
+_FACTORIES = ("arange", "linspace", "logspace", "tensor", "as_tensor", "full")
 _CASTS = ("float", "half", "bfloat16")
 _KEEP_THEIR_TENSOR = ("__get__", "__set__", "__getitem__", "__setitem__", "view", "size", "dim")
 _IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
@@ -39,7 +40,13 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kwargs = {key: value if key == "out" else _widened(value) for key, value in kwargs.items()}
     if name.endswith("grouped_mm") and (args[0].ndim, args[1].ndim) == (2, 3):
         func = _grouped_product
-    return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    # What has torch's default dtype is widened here: setting that would reach other threads too.
+    if kept or "out" in kwargs or not isinstance(result, Tensor) or result.dtype not in _WIDER:
+        return result
+    if name in _FACTORIES:
+        return func(*args, **{**kwargs, "dtype": _WIDER[result.dtype]})
+    return _widened(result)
 
 
 def _grouped_product(
@@ -82,3 +89,13 @@ def steadily(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         size = args[0].shape[-1]
         return args[0] * (torch.arange(size, device=args[0].device) % 3 != min(1, size - 1))
     return without_dropout(func, args, kwargs)
+
+
+def products_in_float32(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The same sums as in bfloat16, which most CPUs take many times longer over."""
+    floats = [each for each in args if isinstance(each, Tensor) and each.is_floating_point()]
+    is_half = bool(floats) and all(each.dtype == torch.bfloat16 for each in floats)
+    if func.overloadpacket.__name__ not in ("mm", "addmm", "bmm") or not is_half or "out" in kwargs:
+        return func(*args, **kwargs)
+    widened = (each.float() if any(each is x for x in floats) else each for each in args)
+    return func(*widened, **kwargs).to(torch.bfloat16)

@@ -17,7 +17,7 @@ from maskspec.auditing.conditions import (
 from maskspec_spec.interface import Interface
 from maskspec_spec.models import ModelCase
 from maskspec_spec.tolerance import SCALES
-from maskspec_strategies.model_cases import layouts
+from maskspec_strategies.model_cases import MOST_ROWS, layouts
 from maskspec_strategies.picking import Edge
 
 Task = Literal[
@@ -31,6 +31,8 @@ Task = Literal[
 ]
 Run = tuple[ModelCase, Conditions, frozenset[Task]]
 
+SMALL_MODEL = 300_000
+"""Up to this many parameters, time goes to Python and not to products, so none is skipped."""
 LARGE_MODEL = 20_000_000
 """Past this many parameters, comparisons are made in fewer places."""
 _SHORT = 12
@@ -90,6 +92,8 @@ def schedule(
             edges += _at_random(
                 main, every[0], [(*p, *jittered) for p in main if p in drawing], costly
             )
+        if is_first and length <= _LONG // 4:
+            edges += _edges(main[0], [{**every[-1], "rows": MOST_ROWS}], "trace", "sample")
     for length in more_lengths:
         edges += _edges(
             main[0], layouts(interface, length)[:1], "trace", "confirm", "compare", steps=12
@@ -137,7 +141,7 @@ def _unaltered(
     if leads:
         return _edges(path, [plain], "trace", "confirm", "compare") + _edges(path, others, "trace")
     if rank == 0:
-        confirming: list[Task] = ["confirm"] if plain["length"] < _LONG else []
+        confirming: list[Task] = ["confirm"] if path in main or plain["length"] < _LONG else []
         compared = _edges(path, [plain], "trace", *confirming, "compare")
         return compared + _edges(path, others, "trace", "compare layout")
     return _edges(path, every, "trace")
@@ -183,7 +187,7 @@ def _at_random(
     edges = [e for path in drawing for e in _edges(path, [plain] * _RANDOM_SEEDS, "sample")]
     one_row: Edge = {**plain, "rows": 1}
     if not costly:
-        edges += [edge for path in main for edge in _edges(path, [one_row] * 3, "sample")]
+        edges += [edge for path in main for edge in _edges(path, [one_row] * 3, "trace", "sample")]
         return edges + _edges(main[0], [{}] * _RANDOM_BATCHES, "sample", "compare", steps=24)
     edges += [edge for path in main for edge in _edges(path, [one_row], "trace", "sample")]
     batches: list[Edge] = [{"rows": plain["rows"]} if plain["length"] >= _LONG else {}] * 2

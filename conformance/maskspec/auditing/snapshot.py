@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from itertools import islice
 from operator import is_
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +16,8 @@ from torch.jit import ScriptModule
 from maskspec.randomness import is_generator, set_state, state_of
 
 _DEPTH = 8
-_LARGEST_CONTAINER = 10_000  # Larger ones are vocabularies, not state.
+_MOST_ITEMS = 10_000
+"""Of a longer container, as a vocabulary is, later items are kept but not looked into."""
 _LARGEST_ARRAY = 2**20
 _MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
 _SEQUENCES = (list, deque, set)
@@ -45,7 +47,7 @@ class Snapshot:
         if id(value) in self._seen or not depth:
             return
         inside: Iterable[Any] = ()
-        if type(value) in (*_MAPPINGS, *_SEQUENCES) and len(value) <= _LARGEST_CONTAINER:
+        if type(value) in (*_MAPPINGS, *_SEQUENCES):
             if type(value) in _MAPPINGS:
                 self._mappings.append((value, dict(value)))
                 inside = value.values()
@@ -53,7 +55,7 @@ class Snapshot:
                 self._sequences.append((value, list(value)))
                 inside = value
         elif isinstance(value, tuple):
-            inside = value[:_LARGEST_CONTAINER]
+            inside = value
         elif is_generator(value):
             self.generators[value] = state_of(value)
         elif isinstance(value, np.ndarray):
@@ -64,7 +66,7 @@ class Snapshot:
         else:
             return
         self._seen.add(id(value))
-        for part in inside:
+        for part in islice(inside, _MOST_ITEMS):
             self._keep(part, depth - 1)
 
     def restore(self) -> None:
@@ -90,28 +92,31 @@ class Snapshot:
                 return getattr(value, "_make", tuple)(map(replaced, value))
             return stand_in(value) if isinstance(value, Tensor) else value
 
-        lists = [
-            (live, dict(enumerate(old))) for live, old in self._sequences if type(live) is list
-        ]
-        for container, saved in (*self._mappings, *lists):
-            for key, value in saved.items():
-                container[key] = replaced(value)
+        items = [(live, saved.items()) for live, saved in self._mappings]
+        lists = [(live, enumerate(old)) for live, old in self._sequences if type(live) is not set]
+        for container, pairs in (*items, *lists):
+            for key, value in pairs:
+                if isinstance(value, Tensor | tuple):
+                    container[key] = replaced(value)
         for module, attributes in self._scripted:
             for name, value in attributes.items():
                 setattr(module, name, replaced(value))
 
-    def summary(self) -> list[tuple[object, object]]:
+    def summary(self, tensors: bool = True) -> list[tuple[object, object]]:
         """Each number held, and the sum of each tensor that is no parameter, with its name."""
-        held = [(name, value) for _, saved in self._mappings for name, value in saved.items()]
+        held = [pair for _, saved in self._mappings for pair in islice(saved.items(), _MOST_ITEMS)]
         held += [
-            ("a list", value) for _, items in self._sequences for value in (len(items), *items)
+            ("a list", value)
+            for _, items in self._sequences
+            for value in (len(items), *items[:_MOST_ITEMS])
         ]
         held += [(name, part) for name, value in held if isinstance(value, tuple) for part in value]
         held += [("an array", float(v.sum())) for _, v in self._arrays if v.dtype.kind in "biuf"]
         return [
             (name, repr(value.detach().sum().item() if type(value) is Tensor else value))
             for name, value in held
-            if type(value) in (int, float, bool) or (type(value) is Tensor and not value.is_meta)
+            if type(value) in (int, float, bool)
+            or (tensors and type(value) is Tensor and not value.is_meta)
         ]
 
 

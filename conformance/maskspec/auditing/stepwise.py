@@ -13,23 +13,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskspec.arrays import dtype_name
+from maskspec.arrays import dtype_name, to_numpy
 from maskspec.auditing import private
-from maskspec.auditing.conditions import FLOAT64, JITTERED, JITTERED_BACK, STEADY_DRAWS, Conditions
+from maskspec.auditing.conditions import (
+    EXTRA,
+    FLOAT64,
+    JITTERED,
+    JITTERED_BACK,
+    STEADY_DRAWS,
+    Conditions,
+)
 from maskspec.auditing.model import Model
+from maskspec.auditing.schedule import SMALL_MODEL
 from maskspec.auditing.snapshot import Snapshot
 from maskspec.auditing.trace.bypass import ModuleCall, step_axes
 from maskspec.auditing.trace.shadows import Abstain
 from maskspec.targets import describe_error
-from maskspec_spec.floats import Array, Bools, epsilon
-from maskspec_spec.tolerance import rounding_floor
+from maskspec_spec.floats import Array, Bools
+from maskspec_spec.tolerance import JITTER, regrouping_error
 
 Edit = tuple[Bools, int | None]
 """The steps that change, and the step whose values they all take. None for new values."""
 
 _OUTLIER = 8
-_MOST_FOR_FLOAT64 = 2_000_000
-"""Parameters. A larger model in float32 gets one edit in float64, and not all of them."""
 
 
 class Mixes(Abstain):
@@ -52,8 +58,8 @@ def separating_edits(steps: int) -> Bools:
 
 def _crowding_edits(steps: int) -> list[Edit]:
     """Most steps become one, and crowd others out of its experts if capacity is limited."""
-    step = np.arange(steps)
-    return [(step < steps - 1 - steps // 16, steps - 1), (step > steps // 16, 0)]
+    step, last = np.arange(steps), steps - 1
+    return [(step < last - steps // 16, last), (step > steps // 16, 0), (step < last, last)]
 
 
 def check_stepwise(model: Model, calls: Sequence[ModuleCall], conditions: Conditions) -> bool:
@@ -64,40 +70,49 @@ def check_stepwise(model: Model, calls: Sequence[ModuleCall], conditions: Condit
             raise Mixes(call, "is changed by the call that it is part of")
     jittered, draws, fresh = (*conditions, JITTERED), False, []
     for call in calls:
-        alike = model.bypassed.tested.setdefault(_kind_of(call), [])
-        for earlier, outputs in alike:
-            now, drew = _outputs(model, earlier, jittered, _crowding_edits(call.steps)[0])
-            if not drew and len(now) == len(outputs) and all(map(torch.equal, now, outputs)):
-                break  # It is the function that was tested, in another mode.
-        else:
+        alike = model.bypassed.tested.setdefault(_kind_of(call, conditions), [])
+        # One that gives just what an earlier call gave is the same function, in another mode.
+        if not any(digest and _digest(model, other, jittered) == digest for other, digest in alike):
             covering: list[Edit] = [(steps, None) for steps in separating_edits(call.steps)]
-            largest, drew, outputs = _tested(model, call, jittered, covering)
-            fresh.append((call, covering, largest, outputs, bool(alike)))
+            largest, drew = _tested(
+                model, call, jittered, [*_crowding_edits(call.steps), *covering]
+            )
+            is_exact = not largest and model.size > SMALL_MODEL
+            digest = None if drew else _digest(model, call, jittered)
+            fresh.append((call, covering[:1] if is_exact else covering, largest, digest))
             draws = draws or drew
-    for call, covering, largest, outputs, is_again in fresh:
-        # A leak as small as rounding shows in float64.
-        is_half = max(epsilon(dtype_name(output.dtype)) for output in outputs) > epsilon("float32")
-        is_cheap = not is_again and model.size < _MOST_FOR_FLOAT64
-        edits = covering if largest and (is_half or is_cheap) else covering[:1]
+    # A leak as small as rounding shows in float64, to which autocast does not apply.
+    for call, edits, largest, _ in fresh if conditions[-1] not in EXTRA else ():
         try:
             _tested(model, call, (*conditions, JITTERED_BACK), edits, in_float64=True)
         except Mixes as mixes:
             if len(mixes.moved) or largest:
                 raise
-        model.bypassed.tested[_kind_of(call)].append((call, outputs))
+    for call, _, _, digest in fresh:
+        model.bypassed.tested[_kind_of(call, conditions)].append((call, digest))
     return draws
 
 
-def _kind_of(call: ModuleCall) -> object:
+def _kind_of(call: ModuleCall, conditions: Conditions) -> object:
     """The module, the shapes of its arguments, and the values of those that are constants."""
 
     def described(place: int, value: Any) -> object:
         if not isinstance(value, Tensor):
             return repr(value) if isinstance(value, int | float | str | None) else type(value)
-        is_constant = place not in call.by_step and not value.is_floating_point()
-        return value.shape, value.dtype, is_constant and hash(value.numpy(force=True).tobytes())
+        is_fixed = place in call.constants or place in call.weights
+        return value.shape, value.dtype, is_fixed and hash(to_numpy(value).tobytes())
 
-    return call.module, *(described(*pair) for pair in enumerate(call.arguments))
+    described_arguments = (described(*pair) for pair in enumerate(call.arguments))
+    return call.module, conditions[2:], *described_arguments
+
+
+def _digest(model: Model, call: ModuleCall, conditions: Conditions) -> object:
+    """Of its outputs when all steps differ, and when they crowd. None if it draws numbers."""
+    edits: list[Edit] = [(np.ones(call.steps, bool), None), _crowding_edits(call.steps)[-1]]
+    answers = [_outputs(model, call, conditions, edit) for edit in edits]
+    if any(drew for _, drew in answers):
+        return None
+    return [hash(to_numpy(each).tobytes()) for outputs, _ in answers for each in outputs]
 
 
 def _tested(
@@ -106,25 +121,27 @@ def _tested(
     conditions: Conditions,
     edits: Sequence[Edit],
     in_float64: bool = False,
-) -> tuple[float, bool, list[Tensor]]:
-    """The most that an unedited step moves, whether it draws, and its outputs when crowded."""
+) -> tuple[float, bool]:
+    """The most that an unedited step moves, and whether the module draws random numbers."""
     base, draws = _outputs(model, call, conditions, None, in_float64)
     if draws:  # Dropout inside an expert draws as many numbers as the expert has steps.
         conditions = (*conditions, STEADY_DRAWS)
         base, _ = _outputs(model, call, conditions, None, in_float64)
-    largest, crowded = 0.0, base
-    for number, edit in enumerate(edits if in_float64 else [*_crowding_edits(call.steps), *edits]):
+    largest, is_autocast = 0.0, bool(set(conditions) & set(EXTRA))
+    for number, edit in enumerate(edits):
         outputs, _ = _outputs(model, call, conditions, edit, in_float64, seed=number)
-        crowded = crowded if number else outputs
         if [each.shape for each in outputs] != [each.shape for each in base] or not base:
             raise Mixes(call, "has no output of one shape for each step")
         for before, after in zip(base, outputs, strict=True):
-            moved = _movement(before, after) * ~edit[0]
-            floor = rounding_floor(dtype_name(before.dtype)) if before.is_floating_point() else 0
-            if not moved.max() <= floor:
+            moved, precision = _movement(before, after) * ~edit[0], dtype_name(before.dtype)
+            if precision == "float32":
+                precision = (
+                    "bfloat16" if is_autocast else private.product_precision(before.device.type)
+                )
+            if not moved.max() <= (floor := regrouping_error(precision)):
                 raise Mixes(call, "mixes steps", np.flatnonzero(~(moved <= floor)).tolist())
             largest = max(largest, float(moved.max()))
-    return largest, draws, crowded
+    return largest, draws
 
 
 def _movement(before: Tensor, after: Tensor) -> Array:
@@ -144,9 +161,13 @@ def _outputs(
     seed: int = 0,
 ) -> tuple[list[Tensor], bool]:
     """Each output that has steps, as (steps, features), and whether the call drew numbers."""
-    model.before_call(f"a call of {type(call.module).__name__} alone")
+    model.before_call(f"a call of {type(call.module).__name__} alone", call.steps)
     model.make_ready(conditions)
     arguments = list(_edited(call, edit, seed))
+    for place in call.weights:  # As a gate that its parent holds is.
+        if (weight := arguments[place]).is_floating_point():
+            is_still = (weight == 0) | (weight.min() == weight.max())
+            arguments[place] = weight + is_still * (-JITTER if in_float64 else JITTER)
     if in_float64:  # The condition widens each weight as it is used, so the model is not copied.
         conditions = (*conditions, FLOAT64)
         for place in call.by_step:
@@ -168,15 +189,20 @@ def _edited(call: ModuleCall, edit: Edit | None, seed: int) -> Iterator[Any]:
     random = np.random.default_rng(seed)
     others = random.integers(call.steps, size=call.steps) if source is None else source
     taken = torch.from_numpy(np.where(changed, others, np.arange(call.steps)))
-    wants_noise = source is None
+    is_first = True
     for place, value in enumerate(call.arguments):
         if place not in call.by_step:
             yield value.clone() if type(value) is Tensor else value
             continue
         steps = value.reshape(call.steps, -1)[taken.to(value.device)]
-        if wants_noise and value.is_floating_point():
+        if is_first and source is not None and value.is_floating_point():
+            # They then outscore the step that they copy.
+            steps = steps * torch.from_numpy(1 + changed[:, None]).to(steps)
+        elif is_first and value.is_floating_point():
             sizes = changed * np.where(random.random(call.steps) < 0.05, _OUTLIER, 1)
             factors = np.outer(sizes, random.standard_normal(steps.shape[1]))
-            steps = steps + torch.from_numpy(factors).to(steps) * steps.abs().mean()
-            wants_noise = False
+            steps = (
+                steps + torch.from_numpy(factors.astype(np.float32)).to(steps) * steps.abs().mean()
+            )
+        is_first = is_first and not value.is_floating_point()
         yield steps.view(value.shape)

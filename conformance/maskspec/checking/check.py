@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from typing_extensions import Unpack
 
 from maskspec import engine, targets
 from maskspec.arrays import Arrays, dtype_name
@@ -13,9 +14,10 @@ from maskspec.checking.judge import gaps_left_by_crashes, judge_for, with_gate
 from maskspec.checking.modules import left_as_found
 from maskspec.checking.special_ids import special_ids
 from maskspec.checking.subject_setup import names_of, prepared
+from maskspec.keywords import ContractName, Conventions, Mode
 from maskspec.randomness import random_state_kept
 from maskspec.reporting.report import Report
-from maskspec.request import Request
+from maskspec.request import Request, one_at_a_time
 from maskspec_spec.cases import Layout
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.conventions import declared
@@ -26,9 +28,10 @@ from maskspec_strategies.recipe import NO_DEFAULT, recipe_for
 EXAMPLES = 100
 
 
+@one_at_a_time
 def check(
     fn: Callable[..., object],
-    contract: str,
+    contract: ContractName,
     *,
     raises: bool = True,
     seed: int = 0,
@@ -40,9 +43,9 @@ def check(
     dtypes: Sequence[Any] | None = None,
     devices: Sequence[Any] | None = None,
     layouts: Sequence[Layout] | None = None,
-    modes: Sequence[str] | None = None,
+    modes: Sequence[Mode] | None = None,
     target: Sequence[str] | None = None,
-    **convention: Any,
+    **convention: Unpack[Conventions],
 ) -> Report:
     """Find the smallest input on which `fn` breaks a law of `contract`.
 
@@ -103,6 +106,8 @@ def check(
         notes.append("without its mask it may be causal or two-way: declare causal to pin that")
     if unused := targets.unused_parameters(fn, len(found.required), setup.takes):
         notes.append(f"never given, so left at their defaults: {', '.join(unused)}")
+    if found.differentiable and not setup.gradients:
+        notes.append("not tried: gradients, which need torch arrays and gradients=True")
     words = target or list(filter(None, [None if options.see else targets.target_of(fn)]))
     return request.answer(
         [*evidence, *gaps_left_by_crashes(request, setup, evidence)],

@@ -49,7 +49,7 @@ def judge_for(request: Request, subject: Subject, setup: Setup) -> Judge[Case]:
     def judge(case: Case, laws: Sequence[Law[Any]], earlier: object) -> Iterator[Evidence]:
         trial = Trial(contract, setup.options, subject, case)
         evidence = partial(Evidence, size=trial.size)
-        request.tick(f"a case of size {trial.size}")
+        request.tick(f"a case of size {trial.size}", trial.size)
         reseed(request.seed)
         try:
             _ = trial.results

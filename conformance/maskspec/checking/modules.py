@@ -1,6 +1,5 @@
 """A subject's torch modules: finding them, calling it in each mode, and putting them back."""
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,7 @@ import numpy as np
 from maskspec.randomness import torch_random_state
 from maskspec.references import referred_to
 from maskspec.request import MODES
+from maskspec.targets import read_signature
 from maskspec_spec.cases import Case, Outcome
 from maskspec_spec.errors import SetupError, check_choice
 from maskspec_spec.law import require
@@ -55,7 +55,7 @@ def modes_of(fn: object, asked: Sequence[str] | None) -> Sequence[str | None]:
 def set_training(root: Any, training: bool) -> None:
     """Some models override `train` with their training loop, which must not be run."""
     try:
-        if next(iter(inspect.signature(root.train).parameters), "") in ("mode", "args", "training"):
+        if next(iter(read_signature(root.train).parameters), "") in ("mode", "args", "training"):
             root.train(training)
             return
     except Exception:  # An inner module has such a loop.

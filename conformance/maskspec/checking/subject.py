@@ -1,6 +1,6 @@
 """Calling a user's function on a case."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from maskspec import arrays as boundary
+from maskspec import progress
 from maskspec.arrays import Arrays, is_tensor, to_numpy
 from maskspec.checking.block_masks import as_flex_attention_applies, is_block_mask
-from maskspec.targets import describe_error
+from maskspec.targets import describe_error, name_of
 from maskspec_spec.axes import as_given, as_judged
 from maskspec_spec.cases import Case, Outcome
 from maskspec_spec.contract import Contract
@@ -29,6 +30,7 @@ def call(
     reusing: Outcome | None,
 ) -> Outcome:
     given = case.arguments
+    progress.announce(_described(fn, case, given), contract.size(case))
     with _autograd(arrays, case):
         arguments = {n: _native(contract, arrays, case, n, value) for n, value in given.items()}
         if reusing and not reusing.changed_arguments():
@@ -56,6 +58,17 @@ def call(
         edited=partial(_edited, parts),
         gradients=partial(_gradients, case, arguments, parts),
     )
+
+
+def _described(fn: object, case: Case, given: Mapping[str, Any]) -> str:
+    def outline(name: str, value: Any) -> str:
+        if isinstance(value, np.ndarray):
+            return f"{name} of shape {value.shape}"
+        return f"{name} of {len(value)} rows" if isinstance(value, list) else f"{name}={value}"
+
+    arguments = ", ".join(outline(name, value) for name, value in given.items())
+    conditions = [*dict.fromkeys(case.dtypes.values()), *filter(None, [case.mode])]
+    return ", in ".join([f"{name_of(fn)}({arguments})", *conditions])
 
 
 def _autograd(arrays: Arrays, case: Case) -> AbstractContextManager[object]:

@@ -1,5 +1,6 @@
 """From the arguments of `check` to a subject, and the setup that its cases are built for."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -84,6 +85,8 @@ def _real_devices(asked: Sequence[str] | None, arrays: Arrays) -> list[str]:
     """Asking for a device that is not there is an error, so that a gate cannot skip it unseen."""
     present = present_devices() if arrays == "torch" else ["cpu"]
     real = [{"cuda": "cuda:0"}.get(name, name) for name in asked or present if name != "meta"]
+    if arrays == "torch" and sys.modules["torch"].backends.mps.is_available():
+        present += ["mps", "mps:0"]  # It is tried only when asked for.
     for name in real:
         if name not in present:
             raise SetupError(

@@ -15,6 +15,7 @@ from threading import Thread
 from typing import Any
 
 from maskspec.foreign import wire
+from maskspec.processes import end_family, marked_environment
 from maskspec_spec.contract import Contract
 from maskspec_spec.conventions import Options
 from maskspec_spec.errors import SetupError, unknown
@@ -54,6 +55,7 @@ class Child:
         self._deaths = 0
         self._fatal: Violation | None = None
         self._worker = ThreadPoolExecutor(1)
+        self._mark, self._environment = marked_environment()
         self._start()
 
     def _start(self) -> Popen[bytes]:
@@ -61,7 +63,12 @@ class Child:
             words = shlex.split(self.__name__)
             # In a session of its own, so that whatever it starts can be ended with it.
             process = Popen(
-                words or [""], stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
+                words or [""],
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=PIPE,
+                start_new_session=True,
+                env=self._environment,
             )
         except (OSError, ValueError) as error:
             raise SetupError(f"cannot start {self.__name__!r}: {error}; check --command") from error
@@ -80,7 +87,8 @@ class Child:
         process, self._process = self._process, None
         if process is None:
             return None
-        with suppress(ProcessLookupError):
+        end_family(process.pid, self._mark)
+        with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
             os.killpg(process.pid, signal.SIGKILL)
         self._draining.join(1)
         with suppress(OSError), process:

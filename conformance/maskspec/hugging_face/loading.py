@@ -1,12 +1,18 @@
 """From the name or folder of a model to the arguments of `audit`."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
+
+from packaging.version import Version
 
 from maskspec.hugging_face.tiny import tiny_model
 from maskspec.hugging_face.wiring import causal_lm, encoder, seq2seq_lm
 from maskspec.targets import describe_error
 from maskspec_spec.errors import SetupError
+
+LEAST_TRANSFORMERS = "5.5"
+"""Before it, a config could run remote code unasked: CVE-2026-4372 and CVE-2026-5241."""
 
 
 def load(name_or_folder: str, trust_remote_code: bool, tiny: bool) -> dict[str, Any]:
@@ -15,6 +21,16 @@ def load(name_or_folder: str, trust_remote_code: bool, tiny: bool) -> dict[str, 
         raise SetupError("hf: targets need transformers: install maskspec with its [hf] extra")
     import transformers
 
+    if not trust_remote_code and Version(transformers.__version__) < Version(LEAST_TRANSFORMERS):
+        raise SetupError(
+            f"transformers {transformers.__version__} may run a repository's code without "
+            f"--trust-remote-code: upgrade it to {LEAST_TRANSFORMERS} or newer"
+        )
+    if not transformers.is_torch_available():
+        raise SetupError(
+            f"transformers {transformers.__version__} needs a newer torch than {version('torch')} "
+            "(5.27 needs torch 2.6): upgrade torch, or install an older transformers"
+        )
     try:
         config = transformers.AutoConfig.from_pretrained(
             name_or_folder, trust_remote_code=trust_remote_code

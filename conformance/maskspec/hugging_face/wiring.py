@@ -1,12 +1,12 @@
 """The arguments of `audit` for a model of transformers, as people hold it."""
 
-import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from maskspec.auditing.examples import like
+from maskspec.targets import read_signature
 from maskspec_spec.errors import SetupError
 from maskspec_spec.streams import ids
 
@@ -44,7 +44,7 @@ def _unwrapped(model: Any) -> tuple[Any, Any]:
 def _caller(model: Any) -> tuple[Callable[..., Any], Any, Collection[str]]:
     """A function that passes on the keywords that the model takes; the inner model; those names."""
     called, inner = _unwrapped(model)
-    names = set(inspect.signature(inner.forward).parameters)
+    names = set(read_signature(inner.forward).parameters)
     if getattr(getattr(called, "active_peft_config", None), "is_prompt_learning", False):
         names -= {"position_ids", *_CACHE_NAMES}  # PEFT ignores them beside virtual tokens.
 

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from maskspec.keywords import ContractName
+
 
 @dataclass(frozen=True)
 class Peer:
     name: str
-    contract: str
+    contract: ContractName
     adapter: Callable[..., object]
     convention: Mapping[str, Any] = field(default_factory=dict)
     """How it differs from maskspec's defaults, on purpose."""

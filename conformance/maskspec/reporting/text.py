@@ -31,8 +31,13 @@ def as_text(report: Report) -> str:
         lines.append(_field("declared", ", ".join(f"{k}={v}" for k, v in report.options.items())))
     lines += [] if report.failures else scored_lines(report)
     lines += [_field("reach", f"{name}: {reach}") for name, reach in report.reach.items()]
-    lines += [_field("note", note) for note in report.notes]
-    lines += _by_reason("not run", results, "not_run")
+    for note in report.notes:
+        label, _, rest = note.partition(": ")
+        lines.append(_field(label, rest) if label == "not tried" else _field("note", note))
+    if report.status == "inconclusive":
+        lines += _by_reason("not run", results, "not_run")
+    elif not_run := [result.law for result in results if result.status == "not_run"]:
+        lines.append(_field("not run", ", ".join(not_run)))  # JSON and HTML give the reasons.
     return "\n".join(map(printable, [*lines, tally_line(report)]))
 
 

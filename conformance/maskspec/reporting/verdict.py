@@ -64,10 +64,11 @@ def _result(law: Law[Any], evidence: Iterable[Evidence]) -> LawResult:
         status, reason = "not_run", lacks[0].reason if lacks else "no case could judge it"
     elif proved and found["covered"]:
         traces = found["covered"] + found["proved"]
-        sampled = ", ".join(sorted({n for e in found["covered"] for n in e.reason.split(", ")}))
+        sampled = ", ".join(sorted({name for each in found["covered"] for name in each.sampled}))
+        part = f"by experiment, and for {law.provable_part} " if law.provable_part else ""
         status = "held"
         reason = (
-            f"every pair of steps is covered {_places(traces)}: "
+            f"{part}every pair of steps is covered {_places(traces)}: "
             f"{sampled} kept steps apart when sampled, and the rest is traced"
         )
     elif proved and law.provable_part:
@@ -82,7 +83,7 @@ def _result(law: Law[Any], evidence: Iterable[Evidence]) -> LawResult:
 
 def _places(proofs: Sequence[Evidence]) -> str:
     conditions: dict[str, list[str]] = {}
-    for condition in dict.fromkeys(proof.condition for proof in proofs if proof.condition):
+    for condition in dict.fromkeys(proof.condition for proof in proofs):
         sizes = sorted({proof.size for proof in proofs if proof.condition == condition})
         conditions.setdefault(", ".join(map(str, sizes)), []).append(condition)
     return "; ".join(f"at length {sizes} in {' / '.join(c)}" for sizes, c in conditions.items())

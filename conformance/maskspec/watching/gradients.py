@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskspec.auditing.devices import has_float64
 from maskspec_spec import tolerance
 from maskspec_spec.training import Scoring
 
@@ -79,10 +80,11 @@ def from_hidden(
     The ids in `likely` are tried first, since that is much cheaper than the whole vocabulary.
     """
     table = head.detach().float()
+    widest = torch.float64 if has_float64(table.device) else torch.float32
     every = torch.arange(len(table), device=table.device)
 
     def among(ids: Tensor, mean: Tensor, gradient: Tensor) -> Fit:
-        rows = table[ids].double() if len(ids) < len(table) else table
+        rows = table[ids].to(widest) if len(ids) < len(table) else table
         centre, pull = mean.to(rows), gradient.to(rows)
         squares = centre.square().sum(-1, True) - 2 * centre @ rows.T + rows.square().sum(-1)
         cosines = ((pull * centre).sum(-1, True) - pull @ rows.T).square() / squares.clamp(

@@ -1,6 +1,5 @@
 """A call of an outermost module, as a script made it, and making it again with other inputs."""
 
-import inspect
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from maskspec.auditing import private
+from maskspec.targets import read_signature
 
 _LAST_OUTPUTS = 8
 """The predictions are among so many last outputs of a call's modules."""
@@ -190,7 +190,7 @@ def _positional_names(module: nn.Module, count: int) -> list[str]:
     names: list[str] = []
     for part in list(module.modules())[:4]:
         with suppress(ValueError):
-            formals = inspect.signature(part.forward).parameters.values()
+            formals = read_signature(part.forward).parameters.values()
             names = [
                 f.name for f in formals if f.kind in (f.POSITIONAL_ONLY, f.POSITIONAL_OR_KEYWORD)
             ]

@@ -175,7 +175,11 @@ def unread_inputs(replay: Replay, seed: int) -> list[str]:
 
 
 def audited(
-    replay: Replay, laws: Sequence[Law[Any]], seed: int, ahead: int, tick: Callable[[str], None]
+    replay: Replay,
+    laws: Sequence[Law[Any]],
+    seed: int,
+    ahead: int,
+    tick: Callable[[str, int], None],
 ) -> tuple[list[Evidence], dict[str, tuple[Counterexample, tuple[int, list[int]]]]]:
     """The evidence, and for each failure its counterexample, with the row and steps at fault."""
     with _model_of(replay) as (model, path):

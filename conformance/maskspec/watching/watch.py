@@ -6,10 +6,11 @@ from typing import Any
 
 from maskspec import targets
 from maskspec.reporting.report import Report
-from maskspec.request import Request
+from maskspec.request import Request, one_at_a_time
 from maskspec_spec.errors import SetupError, check_count
 
 
+@one_at_a_time
 def watch(
     train: Callable[[], object],
     *,

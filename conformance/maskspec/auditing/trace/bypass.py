@@ -4,7 +4,7 @@ A module is step-wise if each step of its output reads only that step of its inp
 experts does. A step is whatever the leading axes count, rows included.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -34,8 +34,8 @@ class Bypassed:
     modules: set[nn.Module] = field(default_factory=set)
     mixing: set[type] = field(default_factory=set)
     """The kinds that were tried, and are not step-wise."""
-    tested: dict[object, list[tuple["ModuleCall", Sequence[Tensor]]]] = field(default_factory=dict)
-    """For each kind of call that kept steps apart, its inputs and what it gave on one edit."""
+    tested: dict[object, list[tuple["ModuleCall", object]]] = field(default_factory=dict)
+    """For each kind of call that kept steps apart, its inputs and a digest of what it gave."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,9 @@ class ModuleCall:
     """From `arguments` to the pair (args, kwargs)."""
     by_step: list[int]
     """Which of `arguments` hold a value for each step that depends on the model's input."""
+    weights: list[int]
+    """Which of them are weights, or made of weights."""
+    constants: list[int]
     state: object
 
 
@@ -79,7 +82,11 @@ class Bypass:
         ).clone()
         copies = [x.detach().clone() if n in varying else x for n, x in enumerate(leaves)]
         state = Snapshot(module.modules()).summary()
-        self.call = ModuleCall(module, steps, copies, rebuild, by_step, state)
+        fixed = [n for n, x in enumerate(leaves) if isinstance(x, Tensor) and n not in varying]
+        weights = [n for n in fixed if shadows.read(leaves[n])[0].any()]
+        constants = [n for n in fixed if n not in weights]
+        self.call = ModuleCall(module, steps, copies, rebuild, by_step, weights, constants, state)
+        self._numbers = Snapshot(module.modules()).summary(tensors=False)
         self.own: WeakSet[UntypedStorage] = WeakSet(leaves[n].untyped_storage() for n in varying)
         """Its arguments that depend on the input, and all that it makes."""
         self.from_input = self.own.copy()
@@ -112,9 +119,11 @@ class Bypass:
                     self.from_input.add(output.untyped_storage())
 
     def label(self, output: Any) -> None:
+        if Snapshot(self.call.module.modules()).summary(tensors=False) != self._numbers:
+            raise Abstain("it keeps a number, which may depend on the input")
         for leaf in private.flattened(output)[0]:
-            if isinstance(leaf, int | float):
-                raise Abstain("it returns a number, which may depend on the input")
+            if not isinstance(leaf, Tensor | None):
+                raise Abstain(f"it returns a {type(leaf).__name__}, which may depend on the input")
             if not isinstance(leaf, Tensor) or leaf.untyped_storage() not in self.own:
                 continue
             if axes := step_axes(leaf, self.call.steps):

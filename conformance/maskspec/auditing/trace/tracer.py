@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from maskspec.auditing import private
-from maskspec.auditing.dry_run import SKIPPED, made_up, skipped_draw
+from maskspec.auditing.dry_run import SKIPPED, made_up
 from maskspec.auditing.trace import elementwise, mixing  # noqa: F401  (they fill RULES)
 from maskspec.auditing.trace.bypass import Bypass, ModuleCall
 from maskspec.auditing.trace.operation import RULES, Operation
@@ -70,7 +70,9 @@ class Tracer:
     def __init__(self, top: int, dry: bool = False) -> None:
         self.shadows = Shadows(top + 1)
         self.bypassed_calls: list[ModuleCall] = []
-        self._dry = dry
+        self.operations: list[object] = []
+        """Those that the model ran, and not those that they were decomposed into."""
+        self._dry, self._decomposing = dry, 0
         self._operations = private.OperationMode(self._handle)
         self._busy = False
         self._bypass: Bypass | None = None
@@ -108,7 +110,7 @@ class Tracer:
                 )
                 torch.backends.cudnn.enabled = False
             for module in bypassed:
-                forward = partial(self._round, module, module.forward)
+                forward = partial(self._bypassing, module, module.forward)
                 stack.enter_context(patch.object(module, "forward", forward))
             for owner, name, why in _UNSEEN_WORK:
                 noticing = self._noticing(getattr(owner, name), why)
@@ -140,7 +142,7 @@ class Tracer:
         finally:
             self._busy = False
 
-    def _round(
+    def _bypassing(
         self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         if self._bypass:
@@ -198,6 +200,8 @@ class Tracer:
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._busy:
             return func(*args, **kwargs)
+        if not self._decomposing:
+            self.operations.append(func)
         name = func.overloadpacket.__name__.removesuffix("_")
         op = Operation(func, name, private.bound_arguments(func, args, kwargs), self.shadows)
         with self._unobserved(str(func)):
@@ -208,10 +212,14 @@ class Tracer:
             result = self._apply(op, args, kwargs)
         if result is not NotImplemented:
             return result
-        with self._operations:
-            result = func.decompose(*args, **kwargs)
-            if result is NotImplemented and (definition := private.decomposition(func)):
-                result = definition(*args, **kwargs)
+        self._decomposing += 1
+        try:
+            with self._operations:
+                result = func.decompose(*args, **kwargs)
+                if result is NotImplemented and (definition := private.decomposition(func)):
+                    result = definition(*args, **kwargs)
+        finally:
+            self._decomposing -= 1
         if result is NotImplemented:
             raise self._abstain(str(func), "the operation is unknown")
         return result
@@ -254,8 +262,7 @@ class Tracer:
     def _result(
         self, op: Operation, args: tuple[Any, ...], kwargs: dict[str, Any], is_from_input: bool
     ) -> Any:
-        skip = made_up if is_from_input else skipped_draw
-        result = skip(op.func, args, kwargs) if self._dry else None
+        result = made_up(op.func, args, kwargs) if self._dry and is_from_input else None
         return op.func(*args, **kwargs) if result is None else result
 
     def _overflows(self, op: Operation, inputs: list[Shadow]) -> bool:

@@ -1,0 +1,158 @@
+"""Running a command in a process of its own, so that a subject's exit, crash or hang is reported.
+
+The worker keeps a file up to date with the call that it is making, and its result goes in another.
+"""
+
+import faulthandler
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
+from typing import Any
+
+from maskspec import progress
+from maskspec.processes import end_family, marked_environment
+from maskspec.progress import Activity
+from maskspec.reporting.report import Report
+from maskspec_spec.errors import SetupError
+
+Job = Callable[[], Report]
+"""It is pickled, so it is a partial of a module's function."""
+
+_POLL_SECONDS = 0.05
+_SECONDS_TO_EXIT = 10
+_LEAST_HANG_SECONDS = 20
+_HANG_FACTOR = 30
+"""A call hangs if it takes this many times what the call before it would, grown to its size."""
+_START = "import sys; sys.path[:] = sys.argv[2:]; from maskspec.supervision import work; work()"
+
+
+class Interrupted(Exception):
+    """The worker gave no report. `is_fault` is False if it may only have been slow."""
+
+    def __init__(self, what: str, activity: Activity, is_fault: bool = True) -> None:
+        super().__init__(what)
+        self.activity, self.is_fault = activity, is_fault
+
+
+@dataclass(frozen=True)
+class _Record:
+    number: int = 0
+    activity: Activity = field(default_factory=Activity)
+    expected_seconds: float = 0
+
+
+def supervised(
+    job: Job, seconds: float, timeout: float | None, show: Callable[[Activity], None]
+) -> Report:
+    """`timeout` limits each call. A call is also stopped once it alone outlasts `seconds`."""
+    mark, environment = marked_environment()
+    with TemporaryDirectory(prefix="maskspec-") as name:
+        folder = Path(name)
+        (folder / "job").write_bytes(pickle.dumps(job))
+        (folder / "record").write_bytes(pickle.dumps(_Record()))
+        # What a subject prints is not part of the report, so it goes to standard error.
+        command = [sys.executable, "-B", "-c", _START, name, *sys.path]
+        worker = subprocess.Popen(command, stdout=2, env=environment, close_fds=False)
+        try:
+            _wait_for_result(worker, folder, seconds, timeout, show)
+            with suppress(subprocess.TimeoutExpired):  # The subject's own threads may never end.
+                worker.wait(_SECONDS_TO_EXIT)
+        except KeyboardInterrupt:
+            with suppress(subprocess.TimeoutExpired):
+                worker.terminate()
+                worker.wait(_SECONDS_TO_EXIT)
+            raise
+        finally:
+            if worker.poll() is None or not (folder / "result").exists():
+                end_family(worker.pid, mark)
+            worker.wait()
+        if not (pickled := (folder / "result").read_bytes()):
+            raise SetupError(f"cannot write to {folder.parent}: make room there, or set TMPDIR")
+    result: Report | BaseException = pickle.loads(pickled)
+    if isinstance(result, BaseException):
+        raise result
+    return result
+
+
+def _wait_for_result(
+    worker: "subprocess.Popen[bytes]",
+    folder: Path,
+    seconds: float,
+    timeout: float | None,
+    show: Callable[[Activity], None],
+) -> None:
+    record, since = _Record(), monotonic()
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            worker.wait(_POLL_SECONDS)
+        code = worker.returncode
+        if (folder / "result").exists():
+            return
+        with suppress(Exception):  # It may be read while it is half written.
+            if (latest := pickle.loads((folder / "record").read_bytes())).number != record.number:
+                record, since = latest, monotonic()
+        activity, taken = record.activity, monotonic() - since
+        if code is not None:
+            raise Interrupted(_death(code), activity)
+        if timeout and record.number and taken > timeout:
+            raise Interrupted(f"gave no answer in {timeout:g} s", activity)
+        if taken > max(seconds, _LEAST_HANG_SECONDS, timeout or 0):
+            hangs = record.number > 0 and taken > _HANG_FACTOR * record.expected_seconds
+            raise Interrupted(f"gave no answer in {taken:.0f} s", activity, is_fault=hangs)
+        show(activity)
+
+
+def _death(code: int) -> str:
+    if code >= 0:
+        return f"ended the process with exit code {code}"
+    return f"ended the process by signal {-code} ({signal.strsignal(-code)})"
+
+
+class _Recorder:
+    def __init__(self, path: Path) -> None:
+        self._file, self._record, self._since = (
+            path.open("r+b", buffering=0),
+            _Record(),
+            monotonic(),
+        )
+
+    def __call__(self, activity: Activity) -> None:
+        before, now = self._record, monotonic()
+        growth = max(activity.size / max(before.activity.size, 1), 1) ** 2
+        expected = (now - self._since) * growth if before.number else 0
+        self._record, self._since = _Record(before.number + 1, activity, expected), now
+        self._file.seek(0)
+        self._file.write(pickle.dumps(self._record))
+
+
+def work() -> None:
+    """The worker's whole life."""
+    folder, own_process = Path(sys.argv[1]), os.getpid()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a child is ended too.
+    faulthandler.enable()
+    result: Any
+    try:
+        progress.supervisor = _Recorder(folder / "record")
+        result = pickle.loads((folder / "job").read_bytes())()
+    except SetupError as error:
+        result = SetupError(str(error))
+    except KeyboardInterrupt:
+        result = KeyboardInterrupt()
+    except Exception:
+        traceback.print_exc()
+        result = SetupError("maskspec itself crashed, so there is no verdict")
+    if os.getpid() == own_process:  # Not in a fork that the subject has made.
+        try:
+            (folder / "partial").write_bytes(pickle.dumps(result))
+        except OSError:  # An empty file needs no room, and tells that the subject did not die.
+            (folder / "partial").write_bytes(b"")
+        (folder / "partial").replace(folder / "result")
