@@ -12,16 +12,14 @@ nox.options.reuse_existing_virtualenvs = True
 
 # Pinned so that a new torch cannot turn the default sessions red. `cpu` covers the range.
 TORCH = os.environ.get("MASKSPEC_TORCH", "torch==2.13.0")
-MATRIX = [
-    nox.param(python, torch, tags=[f"torch-{torch}"])
-    for python, torch in (
-        ("3.10", "2.4.1"),
-        ("3.12", "2.6.0"),
-        ("3.11", "2.13.0"),
-        ("3.13", "2.14.1"),
-    )
-]
+MATRIX = [("3.10", "2.4.1"), ("3.12", "2.6.0"), ("3.11", "2.13.0"), ("3.13", "2.14.1")]
 PROJECT = nox.project.load_toml("pyproject.toml")
+
+
+def on_each_torch(name):
+    """`nox -t cpu-2.4.1` then runs one of them."""
+    versions = [nox.param(python, torch, tags=[f"{name}-{torch}"]) for python, torch in MATRIX]
+    return nox.parametrize("python,torch", versions)
 
 
 def group(*names):
@@ -77,7 +75,7 @@ def slow(session):
 
 
 @nox.session(venv_backend="micromamba|venv")
-@nox.parametrize("python,torch", MATRIX)
+@on_each_torch("cpu")
 def cpu(session, torch):
     """The tests on each torch version. conda-forge's CPU builds are far smaller than pip's."""
     if session.venv_backend == "micromamba":
@@ -89,7 +87,7 @@ def cpu(session, torch):
 
 
 @nox.session(venv_backend="micromamba|venv")
-@nox.parametrize("python,torch", MATRIX)
+@on_each_torch("cuda")
 def cuda(session, torch):
     """The CUDA tests on each torch version. Without a GPU it fails."""
     if not shutil.which("nvidia-smi"):
@@ -168,10 +166,9 @@ def models(session):
 
 @nox.session
 def trainers(session):
-    """Watch the trainers of transformers, TRL and Lightning, and measure what watching costs."""
+    """Watch the trainers of transformers, TRL and Lightning."""
     install(session, "trainers", extras="hf")
     session.run("python", "benchmarks/real_trainers.py", *session.posargs)
-    session.run("python", "benchmarks/speed_of_watch.py")
 
 
 @nox.session

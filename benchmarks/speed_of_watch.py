@@ -45,12 +45,12 @@ def in_a_process(*arguments):
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-if __name__ == "__main__" and sys.argv[1:]:
+def cost(rows, length):
+    """The seconds of one pass, the passes that watching adds to a step, and its ratio of memory."""
+    plain, watched = (in_a_process(is_watched, rows, length) for is_watched in (0, 1))
+    added = (watched["seconds"] - plain["seconds"]) / plain["pass"] / STEPS
+    return plain["pass"], added, watched["peak"] / plain["peak"]
+
+
+if __name__ == "__main__":
     print(json.dumps(measure(*map(int, sys.argv[1:]))))
-elif __name__ == "__main__":
-    print("| batch | one pass | added for each step | peak memory |\n|---|---|---|---|")
-    for rows, length in SHAPES:
-        plain, watched = (in_a_process(is_watched, rows, length) for is_watched in (0, 1))
-        added = (watched["seconds"] - plain["seconds"]) / plain["pass"] / STEPS
-        memory = watched["peak"] / plain["peak"]
-        print(f"| {rows} x {length} | {plain['pass']:.1f} s | {added:.1f} passes | {memory:.2f}x |")

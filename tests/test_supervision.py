@@ -1,17 +1,21 @@
-"""The command line gives a truthful exit code and report, whatever the subject or the shell does."""
+"""The command line gives a truthful exit code and report, whatever a subject or a shell does."""
 
 import json
 import os
+import pickle
 import pty
 import shlex
 import subprocess
 import sys
 from functools import partial
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from maskspec import jobs, supervision
+from maskspec.progress import Activity
 
 MASK = """import ctypes, os, subprocess, sys, threading, time
 import numpy as np
@@ -51,24 +55,21 @@ def test_a_death_or_a_hang_fails_and_names_its_case(shell, tmp_path, behaviour, 
     assert json.loads((tmp_path / "r.json").read_text())["status"] == "fail"
 
 
-@pytest.mark.parametrize(
-    ("behaviour", "is_fault"),
-    [("pass", None), ("time.sleep(600)", True), ("time.sleep(0.05)", False)],
-)
+@pytest.mark.parametrize(("expected", "is_fault"), [(0.001, True), (100, False)])
 def test_past_the_limit_only_a_call_far_slower_than_the_last_hangs(
-    tmp_path, monkeypatch, behaviour, is_fault
+    tmp_path, monkeypatch, expected, is_fault
 ):
-    source = MASK.format(behaviour)
-    if is_fault is False:  # It is slow throughout.
-        source = source.replace("    if size", "    time.sleep(0.3 + 3 * (size > 0))\n    if size")
-    (tmp_path / "subject.py").write_text(source)
-    monkeypatch.setattr(supervision, "_LEAST_HANG_SECONDS", 2)
-    options = {"arrays": "numpy", "form": "keep", "max_length": 9}
-    job = partial(jobs.check, f"{tmp_path}/subject.py:mask", "causal_mask", options)
-    try:
-        assert supervision.supervised(job, 1, None, lambda _: None) and is_fault is None
-    except supervision.Interrupted as stop:
-        assert stop.is_fault is is_fault or not stop.activity.subject
+    record = supervision._Record(1, Activity("mask(size=5)"), expected)
+    (tmp_path / "record").write_bytes(pickle.dumps(record))
+    monkeypatch.setattr(supervision, "monotonic", partial(next, count(0, 10)))
+    worker = SimpleNamespace(wait=lambda _: None, returncode=None)
+    with pytest.raises(supervision.Interrupted) as stopped:
+        supervision._wait_for_result(worker, tmp_path, 60, None, lambda _: None)
+    report = jobs.report_of(stopped.value, "mask", "causal_mask", {"seed": 0}, 70)
+    assert (report.status, "size=5" in str(report)) == (
+        "fail" if is_fault else "inconclusive",
+        True,
+    )
 
 
 def test_an_audit_that_dies_names_its_call(shell, tmp_path):

@@ -25,4 +25,4 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
-      - run: pipx run nox -s cpu -t torch-${{ matrix.torch }}
+      - run: pipx run nox -t cpu-${{ matrix.torch }}

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import traceback
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,7 +32,7 @@ _POLL_SECONDS = 0.05
 _SECONDS_TO_EXIT = 10
 _LEAST_HANG_SECONDS = 20
 _HANG_FACTOR = 30
-"""A call hangs if it takes this many times what the call before it would, grown to its size."""
+"""A call hangs if it takes this many times what the calls before it would, grown to its size."""
 _START = "import sys; sys.path[:] = sys.argv[2:]; from maskspec.supervision import work; work()"
 
 
@@ -124,11 +125,14 @@ class _Recorder:
             _Record(),
             monotonic(),
         )
+        self._recent: deque[tuple[float, int]] = deque(maxlen=3)
 
     def __call__(self, activity: Activity) -> None:
         before, now = self._record, monotonic()
-        growth = max(activity.size / max(before.activity.size, 1), 1) ** 2
-        expected = (now - self._since) * growth if before.number else 0
+        if before.number:
+            self._recent.append((now - self._since, max(before.activity.size, 1)))
+        grown = (taken * max(activity.size / size, 1) ** 2 for taken, size in self._recent)
+        expected = max(grown, default=0)
         self._record, self._since = _Record(before.number + 1, activity, expected), now
         self._file.seek(0)
         self._file.write(pickle.dumps(self._record))

@@ -67,7 +67,9 @@ def _tests(
             raise pytest.fail.Exception(printable(f"SetupError: {error}"), pytrace=False) from None
         _conclude(report, law, laws)
 
-    return staticmethod(test)  # So that it can stand in a test class too.
+    static = staticmethod(test)  # So that it can stand in a test class too.
+    vars(static).update(vars(test))  # Its marks.
+    return static
 
 
 def _once(request: "pytest.FixtureRequest", run: Callable[[], Report]) -> Report:

@@ -190,6 +190,23 @@ def distances(op: Operation) -> Shadow:
     return joined(over(op.shadow(op["x1"]), -1), over(op.shadow(op["x2"]), -1).mT)
 
 
+@rule("searchsorted")
+def search(op: Operation) -> Shadow:
+    """Each value is looked for in all of its own sorted sequence."""
+    among = (over(op.shadow(op[name]), -1) for name in ("sorted_sequence", "sorter"))
+    return joined(op.shadow(op["self"]), *among)
+
+
+@rule("bucketize")
+def bucket(op: Operation) -> Shadow:
+    return joined(op.shadow(op["self"]), overall(op.shadow(op["boundaries"])))
+
+
+@rule("histc")
+def histogram(op: Operation) -> Shadow:
+    return overall(op.shadow(op.first))
+
+
 @rule("linalg_solve_triangular")
 def triangular_solve(op: Operation) -> Shadow:
     """Substitution: each row of the solution needs the rows of both sides up to its own."""
