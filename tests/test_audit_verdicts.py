@@ -437,3 +437,16 @@ def test_running_statistics_in_the_mode_as_found():
 def test_a_crash_in_our_rewriting_says_so(monkeypatch):
     monkeypatch.setattr("maskspec.auditing.rewrites.in_float64", lambda *_: {}["ours"])
     assert "maskspec's own handling raised KeyError" in str(judge(**mixer(summed), length=12))
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda n: torch.arange(n) / n,
+        lambda n: (torch.arange(n) * (1 / n)).sin(),
+        lambda n: torch.tensor([s / n for s in range(n)]),
+    ],
+)
+def test_a_faint_fault_shows_in_whatever_has_the_default_dtype(table):
+    model = mixer(lambda m, h: 1e-6 * table(h.shape[1])[:, None])
+    assert audit(**model, length=[6, 12], laws=["model.length"], raises=False).status == "fail"

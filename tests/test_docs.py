@@ -1,7 +1,11 @@
 """Every example in the docs runs, and what is generated or quoted is current."""
 
+import doctest
 import re
+import runpy
 import shlex
+import sys
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -39,6 +43,18 @@ def test_console_example(transcript, cli, monkeypatch):
     command, *shown = transcript.splitlines()
     printed = cli(*shlex.split(command)[2:])[1].splitlines()
     assert [line for line in shown if line.strip() != "..." and line not in printed] == []
+
+
+def test_docstring_examples():
+    module = import_module("maskspec.checking.check")
+    assert doctest.testmod(module) == (0, 1)
+
+
+def test_the_tutorials_losses(capsys, monkeypatch):
+    for words, expected in (([], 0), (["--shift"], 0.69)):
+        monkeypatch.setattr(sys, "argv", ["", *words])
+        runpy.run_path(str(ROOT / "examples/train_tracer.py"))
+        assert float(capsys.readouterr().out.split()[1]) == pytest.approx(expected, abs=0.02)
 
 
 def test_quoted_files_are_current():

@@ -225,7 +225,7 @@ ESCAPES = {
     "thread": in_a_thread,
     "shared memory": through_shared_memory,
     "swallowed": swallowed,
-    "unknown": lambda h: h.detach().float().histc(2)[0],
+    "unknown": lambda h: h.detach().float().histogram(2)[0][0],
 }
 
 
@@ -239,8 +239,8 @@ def test_what_cannot_be_followed_is_not_proved(name):
 
 
 def test_the_report_names_the_operation_and_line():
-    report = audit(**mixer(lambda m, h: 0 * h.detach().float().histc(2)[0]), length=6)
-    assert "aten.histc.default at" in str(report)
+    report = audit(**mixer(lambda m, h: 0 * h.detach().float().histogram(2)[0][0]), length=6)
+    assert "aten.histogram.bin_ct at" in str(report)
     assert "test_trace.py:" in str(report)
 
 

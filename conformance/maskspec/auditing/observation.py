@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maskspec.arrays import dtype_name
 from maskspec.auditing import private
-from maskspec.auditing.conditions import COMPILED, Conditions
+from maskspec.auditing.conditions import COMPILED, FLOAT64, Conditions
 from maskspec.auditing.model import Model
 from maskspec.auditing.rewrites import MEANS
 from maskspec_spec.batch import Batch
@@ -25,6 +25,8 @@ _SCORE_PRODUCTS = ("matmul", "__matmul__", "bmm", "baddbmm", "einsum")
 
 @dataclass
 class Observation:
+    in_float64: bool = False
+    """What is first made in torch's default dtype is then made again, and does not count."""
     coarsest: str = "float64"
     """The least exact format in which a number was rounded."""
     draws: list[object] = field(default_factory=list)
@@ -58,6 +60,8 @@ class Observation:
             self._is_routed = True
         for side in args[:2] if name in _COMPARISONS else ():
             self.compared += [n + offset for n in _constants(side) for offset in _COMPARISONS[name]]
+        if self.in_float64 and (name == "lift_fresh" or not any(map(_holds_floats, args))):
+            return result
         for output in result if isinstance(result, tuple | list) else [result]:
             if type(output) is Tensor and output.is_floating_point() and not output.is_nested:
                 dtype = _precision(name, output)
@@ -65,6 +69,11 @@ class Observation:
                 if epsilon(dtype) > epsilon(self.coarsest) and output.frac().nan_to_num().any():
                     self.coarsest = dtype
         return result
+
+
+def _holds_floats(value: Any) -> bool:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(part, Tensor) and part.is_floating_point() for part in parts)
 
 
 def _check_ids(table: Tensor, ids: Tensor) -> None:
@@ -93,7 +102,7 @@ def _precision(operation: str, output: Tensor) -> str:
 
 def observed(model: Model, batch: Batch, conditions: Conditions, seed: int) -> Observation:
     """As much as could be seen: some kernels, such as FlexAttention's, refuse to be watched."""
-    seen, eager = Observation(), tuple(c for c in conditions if c != COMPILED)
+    seen, eager = Observation(FLOAT64 in conditions), tuple(c for c in conditions if c != COMPILED)
     with suppress(Violation):
         model.run(batch, eager, seed, within=private.OperationMode(seen.record))
     return seen

@@ -1,5 +1,6 @@
 """Rewriting a model's torch calls: in float64, without dropout, or with steady draws."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -46,6 +47,9 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return result
     if name in _FACTORIES:
         return func(*args, **{**kwargs, "dtype": _WIDER[result.dtype]})
+    if any(isinstance(value, Tensor) for value in args):  # As when whole numbers are divided.
+        with suppress(RuntimeError, TypeError):
+            result = func(*(x.double() if isinstance(x, Tensor) else x for x in args), **kwargs)
     return _widened(result)
 
 

@@ -49,7 +49,7 @@ def counterexamples(
 
 def _of_length(setup: Setup, like: Edge, length: int) -> list[Edge]:
     """Random cases of one length. Every other one keeps the choices of `like` but its layout."""
-    kept = {name: like[name] for name in like.keys() - {"left", "right", "cut", "salt"}}
+    kept = {name: like[name] for name in like.keys() - {"left", "right", "cut", "holes", "salt"}}
     count = 60 if length > 1 else 12
     shapes = [{"length": length, "queries": length - number % length} for number in range(count)]
     edges: list[Edge] = [{**base, **shape} for shape in shapes for base in (kept, {})]

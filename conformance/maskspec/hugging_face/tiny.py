@@ -21,7 +21,7 @@ _SIZES = {
     "qk_rope_head_dim qk_nope_head_dim rotary_dim": 4,
     "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num": 4,
     "num_experts_per_tok moe_topk moe_k top_k_experts num_experts_per_token": 2,
-    "n_group num_group topk_group n_groups mamba_n_groups first_k_dense_replace": 1,
+    "n_group topk_group n_groups mamba_n_groups first_k_dense_replace": 1,
     "num_kv_shared_layers": 0,
     "mamba_n_heads mamba_num_heads n_mamba_heads": 4,
     "mamba_d_head mamba_head_dim": 16,
@@ -38,12 +38,6 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "mamba2": {"head_dim": 16},
     "roc_bert": {"shape_vocab_size": 9, "pronunciation_vocab_size": 9},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "attention_head_size": 8},
-    "dory": {
-        "n_input_layers": 1,
-        "n_recurrent_layers": 1,
-        "n_output_layers": 1,
-        "num_hidden_layers": 3,
-    },
     "zamba": {
         "num_hidden_layers": 3,
         "attention_hidden_size": 64,
