@@ -104,6 +104,8 @@ def floors(session):
     oldest = dict(each.split(">=") for each in stated if ">=" in each)
     torch = oldest.pop("torch")
     session.conda_install(f"pytorch-cpu={torch}", channel="conda-forge", auto_offline=False)
+    # Apart from the others, since the newest huggingface-hub asks for more than our floors.
+    session.install(f"transformers=={oldest.pop('transformers')}")
     session.install(".[test]", *(f"{name}=={version}" for name, version in oldest.items()))
     session.run("pytest", "-q", "-n", "auto", "-m", "not slow", *session.posargs)
 

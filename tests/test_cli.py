@@ -45,6 +45,7 @@ def test_replay_gives_the_same_report(cli):
         ("TARGET", "check --as shift"),
         ("cannot fill the parameter", "check operator:add --as shift"),
         ("cannot write", "check json:loads --as shift --json no/such/folder.json"),
+        ("would replace", "check json:loads --as shift --json broken.py"),
         ("cannot start", "check --command ./nothing --as shift"),
         ("--stream", "audit json:loads"),
         ("cannot read the stream", "audit json:loads --stream ids:5"),

@@ -79,3 +79,12 @@ def test_a_recipe_turns_red_with_the_bug(python, tmp_path, monkeypatch, request,
     masks.write_text(masks.read_text().replace("triu(1)", "triu(2)"))
     red = python("-m", *recipe.split())
     assert (red.returncode, "make_mask(size=2)" in red.stdout) == (1, True)
+
+
+def test_a_subject_cannot_end_pytest_with_success(python, tmp_path):
+    call = "check_tests(lambda n: os._exit(0), 'causal_mask', arrays='numpy')"
+    (tmp_path / "test_it.py").write_text(
+        f"import os\nfrom maskspec import check_tests\ntest = {call}"
+    )
+    done = python("-m", "pytest", "-x")
+    assert (done.returncode, "os._exit(0)" in done.stdout) == (1, True)

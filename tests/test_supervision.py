@@ -63,13 +63,24 @@ def test_past_the_limit_only_a_call_far_slower_than_the_last_hangs(
     (tmp_path / "record").write_bytes(pickle.dumps(record))
     monkeypatch.setattr(supervision, "monotonic", partial(next, count(0, 10)))
     worker = SimpleNamespace(wait=lambda _: None, returncode=None)
-    with pytest.raises(supervision.Interrupted) as stopped:
+    with pytest.raises(supervision.NoReport) as stopped:
         supervision._wait_for_result(worker, tmp_path, 60, None, lambda _: None)
     report = jobs.report_of(stopped.value, "mask", "causal_mask", {"seed": 0}, 70)
     assert (report.status, "size=5" in str(report)) == (
         "fail" if is_fault else "inconclusive",
         True,
     )
+
+
+def test_our_own_time_and_death_are_not_the_subjects(tmp_path):
+    record = supervision._Record(1, Activity("mask(size=5)", in_subject=False))
+    (tmp_path / "record").write_bytes(pickle.dumps(record))
+    worker = SimpleNamespace(wait=lambda _: None, returncode=None)
+    with pytest.raises(supervision.NoReport, match="signal 9") as stopped:
+        supervision._wait_for_result(
+            worker, tmp_path, 60, 1e-9, lambda _: setattr(worker, "returncode", -9)
+        )
+    assert not stopped.value.is_fault
 
 
 def test_an_audit_that_dies_names_its_call(shell, tmp_path):

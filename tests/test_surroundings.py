@@ -61,15 +61,15 @@ class _Opaque:
 def test_tensors_in_tuples_and_long_lists_are_restored():
     class Counting(nn.Embedding):
         def forward(self, x):
-            self.pair[1].add_(1)
+            self.pair.values.add_(1)
             self.log[-1].add_(1)
             self.log.insert(0, 1)
             return super().forward(x)
 
     model = Counting(50, 8)
-    model.pair, model.log = (0, torch.zeros(())), [*[0] * 10_000, torch.zeros(())]
+    model.pair, model.log = torch.zeros(1).max(0), [*[0] * 10_000, torch.zeros(())]
     audit(model, ids(50), length=4, laws=["model.future"], modes=["eval"])
-    assert (model.pair[1], len(model.log), model.log[-1]) == (0, 10_001, 0)
+    assert (model.pair.values, len(model.log), model.log[-1]) == (0, 10_001, 0)
 
 
 class WithoutFloat64(TorchDispatchMode):

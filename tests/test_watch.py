@@ -2,6 +2,8 @@
 
 import builtins
 import json
+import os
+import shutil
 from contextlib import nullcontext
 from copy import deepcopy
 from pathlib import Path
@@ -469,3 +471,27 @@ def test_left_pads_that_cannot_be_changed_are_no_pass():
 
     report = watch(runs.loop(model, loss_of), raises=False, pad_value=0)
     assert report.results["model.padding"].status == "inconclusive"
+
+
+def test_a_script_that_clears_its_folder_first_loses_no_checkpoint(tmp_path):
+    folder, model = tmp_path / "run", LanguageModel()
+    folder.mkdir()
+    for name in ("last.pt", "optimizer.pt"):
+        (folder / name).write_text("trained")
+        os.utime(folder / name, (0, 0))
+
+    def loss_of(number):
+        return runs.summed_loss(model(x := random_tokens(number)), runs.next_tokens(x))
+
+    def train():
+        shutil.rmtree(folder)
+        os.makedirs(folder)
+        torch.save({"step": 0}, folder / "optimizer.pt")
+        torch.save(model.state_dict(), folder / "partial")
+        os.replace(folder / "partial", folder / "last.pt")
+        torch.save(torch.arange(3), folder / "data.pt")
+        assert torch.load(folder / "data.pt").tolist() == [0, 1, 2]
+        runs.loop(model, loss_of)()
+
+    assert watch(train).status == "pass"
+    assert {(folder / name).read_text() for name in ("last.pt", "optimizer.pt")} == {"trained"}

@@ -100,20 +100,24 @@ def _report(
     with terminal.progress_shown(with_bar=contract != "train") as show_progress:
         try:
             return supervision.supervised(job, seconds, timeout, show_progress)
-        except supervision.Interrupted as stop:
+        except supervision.NoReport as stop:
             return jobs.report_of(stop, target, contract, given, monotonic() - started)
 
 
 def _publish(run: Callable[[], Report], json_path: Path | None, html_path: Path | None) -> int:
     check_writable(json_path, html_path)
     report = run()
-    with ExitStack() as outputs:  # Each is written even if another cannot be, and the last first.
-        if html_path:
-            outputs.callback(write_whole, html_path, report.to_html())
-        if json_path:
-            outputs.callback(write_whole, json_path, report.to_json() + "\n")
-        outputs.callback(show, terminal.coloured(report))
+    _write(terminal.coloured(report), (json_path, report.to_json), (html_path, report.to_html))
     return EXIT_CODES[report.status]
+
+
+def _write(text: str, *files: tuple[Path | None, Callable[[], str]]) -> None:
+    """Print the text, and then write each file, even if what came before it failed."""
+    with ExitStack() as afterwards:
+        for path, content in reversed(files):
+            if path:
+                afterwards.callback(write_whole, path, content() + "\n")
+        show(text)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -225,9 +229,11 @@ def watch(
     if os.environ.get("RANK", "0") == "0":
         return _publish(run, json_path, html_path)
     # Rank 0 reports for all, and torchrun would end it if another rank failed first.
-    if "call.returns" in (report := run()).results:  # Unless this one died or hung.
-        click.echo(report, err=True)
-        return EXIT_CODES[report.status]
+    try:
+        supervision.supervised(job, given.get("seconds", SECONDS), timeout, lambda _: None)
+    except supervision.NoReport as stop:
+        _complain(f"rank {os.environ['RANK']} {stop}, during {stop.activity.doing}")
+        return EXIT_CODES["fail" if stop.is_fault else "inconclusive"]
     return 0
 
 
@@ -266,11 +272,8 @@ def peers(
 
     check_writable(json_path, html_path)
     found = survey.survey(libraries)
-    show(survey.as_table(found, markdown))
-    if json_path:
-        write_whole(json_path, survey.as_json(found))
-    if html_path:
-        write_whole(html_path, survey.as_page(found))
+    files = (json_path, partial(survey.as_json, found)), (html_path, partial(survey.as_page, found))
+    _write(survey.as_table(found, markdown), *files)
 
 
 def main() -> None:

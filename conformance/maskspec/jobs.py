@@ -13,7 +13,7 @@ from maskspec.auditing import cli_target
 from maskspec.foreign import child
 from maskspec.reporting.report import Counterexample, LawResult, Report
 from maskspec.request import selected_laws
-from maskspec.supervision import Interrupted
+from maskspec.supervision import NoReport
 from maskspec.watching.script import as_function
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.conventions import OPTIONS, declared
@@ -71,7 +71,7 @@ def watch(
 
 
 def report_of(
-    stop: Interrupted, target: str, contract: str, options: Mapping[str, Any], seconds: float
+    stop: NoReport, target: str, contract: str, options: Mapping[str, Any], seconds: float
 ) -> Report:
     """No law is judged, since what the worker had found is lost with it."""
     activity, why = stop.activity, f"it {stop}, during {stop.activity.doing}"
@@ -79,8 +79,11 @@ def report_of(
         law.id: LawResult(law.id, "not_run", law.summary, "the run was cut off")
         for law in selected_laws(contract, options.get("laws"), None)
     }
+    doubt = "may only be slow: raise --seconds" if activity.in_subject else "not inside a call"
     gate = LAWS["call.returns"]
-    result = LawResult(gate.id, "inconclusive", gate.summary, f"{why}: raise --seconds")
+    result = LawResult(
+        gate.id, "inconclusive", "Each call of the subject returns.", f"{why}, and {doubt}"
+    )
     if stop.is_fault:
         found = Counterexample(f"it {stop}", activity.doing, size=activity.size)
         result = replace(result, status="failed", reason=why, cases=1, counterexample=found)

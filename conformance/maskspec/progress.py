@@ -1,7 +1,8 @@
 """What a run is doing now, for whoever is waiting for it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from time import monotonic
 
@@ -14,6 +15,8 @@ class Activity:
 
     doing: str = "loading it"
     size: int = 0
+    in_subject: bool = True
+    """False while maskspec does its own work."""
     cases_done: int = 0
     cases: int = 0
     subject: str = ""
@@ -43,7 +46,10 @@ _lines = Lines()
 
 def start(subject: str, location: str) -> None:
     global _activity, _lines
-    _activity, _lines = Activity(subject=subject, location=location), Lines()
+    _activity, _lines = (
+        Activity("preparing", in_subject=False, subject=subject, location=location),
+        Lines(),
+    )
 
 
 def count(cases_done: int, cases: int) -> None:
@@ -52,4 +58,20 @@ def count(cases_done: int, cases: int) -> None:
 
 
 def announce(doing: str, size: int = 0) -> None:
-    (supervisor or _lines)(replace(_activity, doing=doing, size=size))
+    _tell(replace(_activity, doing=doing, size=size))
+
+
+@contextmanager
+def running_the_subject(is_running: bool = True) -> Iterator[None]:
+    before = _activity.in_subject
+    _tell(replace(_activity, in_subject=is_running))
+    try:
+        yield
+    finally:
+        _tell(replace(_activity, in_subject=before))
+
+
+def _tell(activity: Activity) -> None:
+    global _activity
+    _activity = activity
+    (supervisor or _lines)(activity)

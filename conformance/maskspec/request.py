@@ -7,10 +7,11 @@ from functools import wraps
 from inspect import isfunction
 from threading import RLock
 from time import monotonic
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, get_args
 
 from maskspec import progress, targets
 from maskspec.evidence import Evidence
+from maskspec.keywords import Mode
 from maskspec.reporting.report import ConformanceError, Counterexample, Report
 from maskspec.reporting.verdict import verdict
 from maskspec_spec.errors import SetupError, check_count, unknown
@@ -19,7 +20,7 @@ from maskspec_spec.laws import laws_of
 
 P = ParamSpec("P")
 
-MODES = ("eval", "train", "as_found")
+MODES = get_args(Mode)
 SECONDS = 3600
 """The default limit. It is there to end a run that would never finish, not to plan one."""
 _FLAGS = {

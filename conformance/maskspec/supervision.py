@@ -14,15 +14,18 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import monotonic
+from threading import Thread
+from time import monotonic, sleep
 from typing import Any
 
 from maskspec import progress
 from maskspec.processes import end_family, marked_environment
 from maskspec.progress import Activity
 from maskspec.reporting.report import Report
+from maskspec.request import SECONDS
 from maskspec_spec.errors import SetupError
 
 Job = Callable[[], Report]
@@ -36,8 +39,8 @@ _HANG_FACTOR = 30
 _START = "import sys; sys.path[:] = sys.argv[2:]; from maskspec.supervision import work; work()"
 
 
-class Interrupted(Exception):
-    """The worker gave no report. `is_fault` is False if it may only have been slow."""
+class NoReport(Exception):
+    """The worker gave no report. `is_fault` is False if the subject may not be to blame."""
 
     def __init__(self, what: str, activity: Activity, is_fault: bool = True) -> None:
         super().__init__(what)
@@ -48,7 +51,7 @@ class Interrupted(Exception):
 class _Record:
     number: int = 0
     activity: Activity = field(default_factory=Activity)
-    expected_seconds: float = 0
+    expected_seconds: float = inf
 
 
 def supervised(
@@ -102,13 +105,14 @@ def _wait_for_result(
             if (latest := pickle.loads((folder / "record").read_bytes())).number != record.number:
                 record, since = latest, monotonic()
         activity, taken = record.activity, monotonic() - since
+        is_a_call = record.number > 0 and activity.in_subject
         if code is not None:
-            raise Interrupted(_death(code), activity)
-        if timeout and record.number and taken > timeout:
-            raise Interrupted(f"gave no answer in {timeout:g} s", activity)
+            raise NoReport(_death(code), activity, activity.in_subject)
+        if is_a_call and taken > (timeout or SECONDS):
+            raise NoReport(f"gave no answer in {timeout or SECONDS:g} s", activity)
         if taken > max(seconds, _LEAST_HANG_SECONDS, timeout or 0):
-            hangs = record.number > 0 and taken > _HANG_FACTOR * record.expected_seconds
-            raise Interrupted(f"gave no answer in {taken:.0f} s", activity, is_fault=hangs)
+            hangs = is_a_call and taken > _HANG_FACTOR * record.expected_seconds
+            raise NoReport(f"gave no answer in {taken:.0f} s", activity, hangs)
         show(activity)
 
 
@@ -129,13 +133,19 @@ class _Recorder:
 
     def __call__(self, activity: Activity) -> None:
         before, now = self._record, monotonic()
-        if before.number:
+        if before.number and before.activity.in_subject:
             self._recent.append((now - self._since, max(before.activity.size, 1)))
         grown = (taken * max(activity.size / size, 1) ** 2 for taken, size in self._recent)
-        expected = max(grown, default=0)
+        expected = max(grown, default=inf)
         self._record, self._since = _Record(before.number + 1, activity, expected), now
         self._file.seek(0)
         self._file.write(pickle.dumps(self._record))
+
+
+def _end_without_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        sleep(1)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def work() -> None:
@@ -143,6 +153,7 @@ def work() -> None:
     folder, own_process = Path(sys.argv[1]), os.getpid()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a child is ended too.
     faulthandler.enable()
+    Thread(target=_end_without_parent, args=[os.getppid()], daemon=True).start()
     result: Any
     try:
         progress.supervisor = _Recorder(folder / "record")

@@ -1,5 +1,6 @@
 """One pytest item for each law, on the same engine as `check` and `audit`."""
 
+import os
 import pickle
 from collections.abc import Callable
 from hashlib import sha256
@@ -62,7 +63,9 @@ def _tests(
         flags = {name: request.config.getoption(f"maskspec_{name}", None) for name in overridable}
         given = options | {name: value for name, value in flags.items() if value is not None}
         try:
-            report = _once(request, lambda: run(**given | {"raises": False}))
+            with pytest.MonkeyPatch.context() as patched:
+                patched.setattr(os, "_exit", _failing(os._exit))
+                report = _once(request, lambda: run(**given | {"raises": False}))
         except SetupError as error:
             raise pytest.fail.Exception(printable(f"SetupError: {error}"), pytrace=False) from None
         _conclude(report, law, laws)
@@ -70,6 +73,20 @@ def _tests(
     static = staticmethod(test)  # So that it can stand in a test class too.
     vars(static).update(vars(test))  # Its marks.
     return static
+
+
+def _failing(exit_at_once: Callable[[int], None]) -> Callable[[int], None]:
+    """A subject's `os._exit(0)` would end pytest, and turn the gate green."""
+    import pytest
+
+    own_process = os.getpid()
+
+    def exit_or_fail(code: int) -> None:
+        if os.getpid() == own_process:
+            pytest.fail(f"the subject called os._exit({code})")
+        exit_at_once(code)
+
+    return exit_or_fail
 
 
 def _once(request: "pytest.FixtureRequest", run: Callable[[], Report]) -> Report:

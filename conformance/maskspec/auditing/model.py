@@ -238,7 +238,8 @@ class Model:
 @contextmanager
 def _blaming_the_model() -> Iterator[None]:
     try:
-        yield
+        with progress.running_the_subject():
+            yield
     except (Exception, SystemExit) as error:
         if getattr(error, "is_maskspecs", False):
             raise Violation(

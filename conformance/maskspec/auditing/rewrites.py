@@ -42,7 +42,7 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name.endswith("grouped_mm") and (args[0].ndim, args[1].ndim) == (2, 3):
         func = _grouped_product
     result = func(*args, **kwargs)
-    # What has torch's default dtype is widened here: setting that would reach other threads too.
+    # torch's default dtype is shared by all threads, so it stays, and its results are widened.
     if kept or "out" in kwargs or not isinstance(result, Tensor) or result.dtype not in _WIDER:
         return result
     if name in _FACTORIES:

@@ -17,7 +17,7 @@ from maskspec.randomness import is_generator, set_state, state_of
 
 _DEPTH = 8
 _MOST_ITEMS = 10_000
-"""Of a longer container, as a vocabulary is, later items are kept but not looked into."""
+"""A longer container, such as a vocabulary, is restored whole. Only so many items are opened."""
 _LARGEST_ARRAY = 2**20
 _MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
 _SEQUENCES = (list, deque, set)
@@ -89,7 +89,11 @@ class Snapshot:
     def replace_tensors(self, stand_in: Callable[[Tensor], Tensor]) -> None:
         def replaced(value: Any) -> Any:
             if isinstance(value, tuple) and any(isinstance(part, Tensor | tuple) for part in value):
-                return getattr(value, "_make", tuple)(map(replaced, value))
+                parts = [replaced(part) for part in value]
+                try:
+                    return getattr(value, "_make", type(value))(parts)
+                except TypeError:  # A kind of tuple that is built in some other way.
+                    return value
             return stand_in(value) if isinstance(value, Tensor) else value
 
         items = [(live, saved.items()) for live, saved in self._mappings]

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskspec import progress
 from maskspec.arrays import dtype_name, to_numpy
 from maskspec.auditing import private
 from maskspec.auditing.conditions import (
@@ -175,7 +176,7 @@ def _outputs(
                 arguments[place] = arguments[place].double()
     args, kwargs = call.rebuild(arguments)
     try:
-        with model.calling(conditions, 0) as draws:
+        with model.calling(conditions, 0) as draws, progress.running_the_subject():
             output = call.module.forward(*args, **kwargs)
     except Exception as error:
         raise Mixes(call, f"{describe_error(error)} when called alone") from error

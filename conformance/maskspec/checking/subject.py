@@ -38,9 +38,10 @@ def call(
         named = {name: value for name, value in arguments.items() if name not in contract.required}
         positional = [arguments[name] for name in contract.required]
         try:
-            result = fn(*positional, **named)
-            if isinstance(result, Iterator):
-                result = list(islice(result, _MOST_PIECES))
+            with progress.running_the_subject():
+                result = fn(*positional, **named)
+                if isinstance(result, Iterator):
+                    result = list(islice(result, _MOST_PIECES))
         except (Violation, NoEvidence):
             raise
         except (Exception, SystemExit) as error:
@@ -145,14 +146,14 @@ def _gradients(
 
     leaves = {n: v for n, v in arguments.items() if getattr(v, "requires_grad", False)}
     given = np.array(as_given(cotangent, case.axes), order="C")
-    weights = torch.from_numpy(given).to(output)
+    weights, inputs = torch.from_numpy(given).to(output), list(leaves.values())
     try:
-        if _has_own_backward(output):
-            output.backward(weights)
-            found = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.values()]
-        else:
-            inputs = list(leaves.values())
-            found = list(torch.autograd.grad(output, inputs, weights, materialize_grads=True))
+        with progress.running_the_subject():
+            if _has_own_backward(output):
+                output.backward(weights)
+                found = [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
+            else:
+                found = list(torch.autograd.grad(output, inputs, weights, materialize_grads=True))
     except Exception as error:
         raise Raised(f"its backward pass {describe_error(error)}") from error
     return {n: as_judged(to_numpy(x), case.axes) for n, x in zip(leaves, found, strict=True)}

@@ -25,7 +25,7 @@ _HEADINGS = ("library", "function", "convention", "verdict", "smallest deviation
 _LEGEND = (
     "conforms: every law holds under the convention shown. "
     "differs: a law fails where the library promises nothing. "
-    "BROKEN: it accepts a mask, and does not apply it."
+    "BROKEN: a law fails on input that its docs admit."
 )
 
 

@@ -19,6 +19,8 @@ def check_writable(*paths: Path | None) -> None:
 
 
 def _check_folder(path: Path) -> None:
+    if path.suffix == ".py":
+        raise SetupError(f"a report would replace {path}: give it a path of its own")
     folder = path.resolve().parent
     if path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise SetupError(

@@ -3,6 +3,7 @@
 import builtins
 import io
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -26,11 +27,13 @@ _SAVERS = (
     ("lightning.pytorch.trainer.trainer", "Trainer", "save_checkpoint"),
     ("pytorch_lightning.trainer.trainer", "Trainer", "save_checkpoint"),
 )
+_CHECKPOINT = re.compile(r"\.(pt|pth|ckpt|safetensors|pkl|pickle|npz|msgpack)$|model.*\.bin$")
 
 
 class CheckpointGuard(ExitStack):
-    """What a script writes before its first backward pass is what it would write unwatched. From
-    then on its weights are not the ones that it believes, so `tighten` guards far more.
+    """Before its first backward pass a script may be preparing its data, so only weights are held
+    back, and older checkpoints kept. From then on its weights are not the ones that it believes,
+    so `tighten` guards far more.
     """
 
     def __init__(self, is_paused: Callable[[], bool]) -> None:
@@ -38,8 +41,17 @@ class CheckpointGuard(ExitStack):
         self.has_acted = False
         self._is_paused, self._is_closed, self._is_tight = is_paused, False, False
         self._started = time.time()
+        self._kept: set[str] = set()
+        """What the script believes it has removed."""
         self.callback(setattr, self, "_is_closed", True)
         self._guard(torch, "save", self._is_checkpoint)
+        for opener in (builtins, io):
+            self._guard(opener, "open", self._opens_a_checkpoint, tempfile.TemporaryFile)
+        for remover, name in ((os, "remove"), (os, "unlink"), (Path, "unlink"), (shutil, "rmtree")):
+            self._guard(remover, name, self._removes_an_old_file)
+        for mover, name in ((os, "rename"), (os, "replace"), (shutil, "move")):
+            self._guard(mover, name, self._moves_a_checkpoint)
+        self._guard(os, "mkdir", lambda path, *_, **__: os.path.abspath(path) in self._kept)
 
     def tighten(self) -> None:
         if self._is_tight:
@@ -50,12 +62,6 @@ class CheckpointGuard(ExitStack):
                 self._guard(kind, name, lambda *_, **__: True)
         if "safetensors.torch" in sys.modules:
             self._guard(sys.modules["safetensors.torch"], "serialize_file", lambda *_, **__: True)
-        for opener in (builtins, io):
-            self._guard(opener, "open", _writes_bytes, tempfile.TemporaryFile)
-        for remover, name in ((os, "remove"), (os, "unlink"), (Path, "unlink"), (shutil, "rmtree")):
-            self._guard(remover, name, self._removes_an_old_file)
-        for mover, name in ((os, "rename"), (os, "replace"), (shutil, "move")):
-            self._guard(mover, name, self._moves_a_checkpoint)
 
     def _guard(
         self,
@@ -77,12 +83,23 @@ class CheckpointGuard(ExitStack):
 
     def _is_checkpoint(self, obj: Any, f: Any, *_: Any, **__: Any) -> bool:
         """A file that is already open has been emptied, and is better filled than left so."""
-        return not hasattr(f, "write") and (self._is_tight or _holds_weights(obj))
+        if hasattr(f, "write"):
+            return False
+        return self._is_tight or _holds_weights(obj) or self._removes_an_old_file(f)
+
+    def _opens_a_checkpoint(self, file: Any, *args: Any, **kwargs: Any) -> bool:
+        is_written = _writes_bytes(file, *args, **kwargs)
+        return is_written and (self._is_tight or self._removes_an_old_file(file))
 
     def _removes_an_old_file(self, path: Any, *_: Any, dir_fd: Any = None, **__: Any) -> bool:
+        if dir_fd is not None:
+            return False
         path = Path(os.fsdecode(path))
         files = (file for file in (path, *path.rglob("*")) if file.is_file())
-        return dir_fd is None and any(file.stat().st_mtime < self._started for file in files)
+        guarded = (file for file in files if self._is_tight or _CHECKPOINT.search(file.name))
+        if is_old := any(file.stat().st_mtime < self._started for file in guarded):
+            self._kept.add(os.path.abspath(path))
+        return is_old
 
     def _moves_a_checkpoint(self, src: Any, dst: Any, *_: Any, **__: Any) -> bool:
         was_not_written = self.has_acted and not os.path.lexists(src)

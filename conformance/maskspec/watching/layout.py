@@ -77,12 +77,12 @@ def mask_for(
         if word in ("attention_mask", "decoder_attention_mask"):
             return mask != 0, name
         if (
-            ("mask" in word or word == "valid")
+            ("mask" in word or word in ("valid", "pad", "pads", "padding", "is_pad"))
             and np.isin(mask, (0, 1)).all()
             and np.ptp(mask.astype(int))
         ):
             # Its name does not say which way round it is, but pads all hold one value.
-            for valid in (mask != 0, mask == 0)[:: -1 if "padding" in word else 1]:
+            for valid in (mask != 0, mask == 0)[:: -1 if "pad" in word else 1]:
                 if valid.any(axis=1).all() and (values[~valid] == values[~valid][0]).all():
                     return valid, name
     return None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from maskspec import progress
 from maskspec.evidence import Evidence
 from maskspec.request import Request
 from maskspec.targets import describe_error
@@ -40,7 +41,9 @@ class WatchedRun:
         self._guard = CheckpointGuard(lambda: self._interception.paused)
         with self._guard, self._interception.installed():
             try:
-                train()
+                progress.announce("the script, before its first backward pass")
+                with progress.running_the_subject():
+                    train()
             except Stop as stop:
                 self.doubt = str(stop)
             except (Exception, SystemExit) as error:
@@ -71,7 +74,7 @@ class WatchedRun:
         if self._judgement is not None:  # The script has caught the first Stop.
             raise Stop(self.doubt)
         try:
-            self.request.tick("a backward pass")
+            self.request.tick("the script, at or after a backward pass")
         except TimeoutError as limit:
             raise Stop(str(limit)) from None
 
@@ -99,7 +102,11 @@ class WatchedRun:
     def _judge(self, together: bool) -> None:
         self.tokenizer = self.tokenizer or tokenizer_among(self._interception.nearby.values())
         prefix = f"rank {self._rank}, " if self._ranks > 1 else ""
-        with self._interception.pausing(), warnings.catch_warnings():
+        with (
+            progress.running_the_subject(False),
+            self._interception.pausing(),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", ".*global hooks")
             try:
                 updates = self._interception.updates
