@@ -41,6 +41,8 @@ class Experts(nn.Module):
                 output[:, 150] = output[:, 151].clone()
             if self.fault == "under autocast" and torch.is_autocast_enabled("cpu"):
                 output[:, 150] += hidden[:, 151]
+            if self.fault == "guards against overflow" and (largest := output.abs().max()) > 15:
+                output = output * 15 / largest
             if self.fault == "through a number":
                 self.load = hidden[:, 151].mean().item()
         return output
@@ -87,6 +89,7 @@ def test_every_pair_is_covered_and_the_sampled_module_is_named(dropout, seed):
         "copies a step in training",
         "under autocast",
         "through a number",
+        "guards against overflow",
     ],
 )
 def test_a_block_that_mixes_steps_fails(fault, seed):

@@ -275,6 +275,40 @@ def full_blocks_hold_pads(faulty):
     return mask
 
 
+@twin(
+    "attention_mask",
+    "mask.documents",
+    form="keep",
+    align="square",
+    min_length=200,
+    max_length=260,
+    examples=0,
+)
+def rows_share_their_blocks(faulty):
+    if torch.__version__ < "2.6":
+        pytest.skip("no FlexAttention")
+
+    def mask(q_len, kv_len, segment_ids):
+        blocks = reference.block_mask(q_len, kv_len, segment_ids=segment_ids)
+        if faulty:
+            right, blocks = blocks, reference.block_mask(q_len, kv_len, segment_ids=segment_ids[:1])
+            blocks.mask_mod = right.mask_mod
+        return blocks
+
+    return mask
+
+
+@twin("attention", "attention.gradient", exact=False, max_length=20)
+def one_head_of_each_group_trains(faulty):
+    def kernel(q, k, v):
+        group = q.shape[1] // k.shape[1]
+        k, v = (part.repeat_interleave(group, 1) for part in (k, v))
+        trains = (torch.arange(q.shape[1]) % group == 0)[:, None, None] | (not faulty)
+        return alibi(9999)(q, k, v.where(trains, v.detach()))
+
+    return kernel
+
+
 @twin("attention", "attention.grouped-heads", align="square")
 def repeat_for_repeat_interleave(faulty):
     def kernel(q, k, v):

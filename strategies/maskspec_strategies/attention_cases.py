@@ -81,6 +81,9 @@ LONG_SIGHT_EDGES: list[Edge] = [
     *grid({**PLAIN, **giving("valid"), **UNEVEN}, length=(64, 128, 256)),
     *grid({**PLAIN, **giving("valid"), **UNEVEN, **_DECODING, "length": 128}, queries=(1, 64)),
     *grid({**PLAIN, **giving("segment_ids"), "cuts": 2, "cut": (40, 100)}, length=(64, 256)),
+    # In each, one row has whole tiles that the other lacks.
+    *grid({**PLAIN, **giving("segment_ids"), "length": 260, "cut": 128}, cuts=((0, 1), (1, 0))),
+    *grid({**PLAIN, **giving("valid"), "length": 260}, left=((0, 130), (130, 0))),
     {**PLAIN, **giving("window"), "length": 256, "rows": 1, "window": 130},
     {**PLAIN, **_EVERY, **UNEVEN, **_PACKED, "length": 128, "window": 100},
     {**_LONG, **giving("valid", "segment_ids"), **_LATE_DOCUMENTS, "left": 5, "right": 3},

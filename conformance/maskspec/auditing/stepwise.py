@@ -5,7 +5,7 @@ and leaves the second, whose output must not move. Twelve edits serve 924 steps.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations, count, islice
+from itertools import combinations, count, islice, product
 from math import comb
 from typing import Any
 
@@ -23,6 +23,7 @@ from maskspec.auditing.conditions import (
     JITTERED_BACK,
     STEADY_DRAWS,
     Conditions,
+    scaled,
 )
 from maskspec.auditing.model import Model
 from maskspec.auditing.schedule import SMALL_MODEL
@@ -31,7 +32,7 @@ from maskspec.auditing.trace.bypass import ModuleCall, step_axes
 from maskspec.auditing.trace.shadows import Abstain
 from maskspec.targets import describe_error
 from maskspec_spec.floats import Array, Bools
-from maskspec_spec.tolerance import JITTER, regrouping_error
+from maskspec_spec.tolerance import JITTER, SCALES, regrouping_error
 
 Edit = tuple[Bools, int | None]
 """The steps that change, and the step whose values they all take. None for new values."""
@@ -83,9 +84,12 @@ def check_stepwise(model: Model, calls: Sequence[ModuleCall], conditions: Condit
             fresh.append((call, covering[:1] if is_exact else covering, largest, digest))
             draws = draws or drew
     # A leak as small as rounding shows in float64, to which autocast does not apply.
-    for call, edits, largest, _ in fresh if conditions[-1] not in EXTRA else ():
+    # Larger weights set off what guards against large values.
+    ways = [] if conditions[-1] in EXTRA else [(JITTERED_BACK,), (JITTERED, scaled(SCALES[-1]))]
+    for way, (call, edits, largest, _) in product(ways, fresh):
         try:
-            _tested(model, call, (*conditions, JITTERED_BACK), edits, in_float64=True)
+            tried = edits if way == ways[0] else edits[:1]
+            _tested(model, call, (*conditions, *way), tried, in_float64=True)
         except Mixes as mixes:
             if len(mixes.moved) or largest:
                 raise

@@ -136,8 +136,22 @@ def hidden_keys_get_no_gradient(trial: Trial) -> None:
         expect_equal(gradient, 0, message, where=silent, axes=("step", "feature"))
         message = f"{name}[{{step}}] gets the gradient {{got}}"
         expect_equal(gradient, 0, message, where=np.isnan(gradient), axes=("step", "feature"))
+    if not trial.options.exact:
+        _expect_gradient_of_a_weighted_sum(trial, cotangent, gradients["v"])
     if q_len <= _LONGEST_GRADIENT:
         _expect_gradients_of_softmax(trial, cotangent, gradients)
+
+
+def _expect_gradient_of_a_weighted_sum(trial: Trial, cotangent: Array, of_values: Array) -> None:
+    """Whatever its weights, an output is linear in the values: `v . dv` is `output . cotangent`."""
+    values = trial.case["v"].astype(np.float64)
+    terms = np.where(cotangent != 0, trial.result * cotangent, 0).reshape(*values.shape[:2], -1)
+    if np.abs(trial.case["k"]).max() <= LARGE_SCORE:
+        error = max(OWN_ROUNDING, trial.tolerance)
+        within = error * (np.abs(terms).sum(axis=-1) + np.abs(values).max())
+        message = "v of key head {head} gets a gradient that explains {got} of an output of {want}"
+        received = (of_values * values).sum(axis=(2, 3))
+        expect_equal(received, terms.sum(axis=-1), message, within=within, axes=("row", "head"))
 
 
 def _expect_gradients_of_softmax(
