@@ -46,7 +46,7 @@ AFFECTED = {
     "losses": ["loss", "token_logprobs"],
 }
 OUTCOMES = ("killed by the laws", "missed by the laws", "no change seen", "hung or crashed")
-LIMITS = {"max_length": 16, "examples": 10}
+LIMITS = {"examples": 10, "devices": ["cpu"]}
 
 
 def essence(source):
@@ -90,7 +90,8 @@ def judge_by_laws(names):
     import test_conventions as declared
 
     def quick(fn, contract, **options):
-        return maskspec.check(fn, contract, devices=["cpu"], **options | LIMITS)
+        longest = min(options.get("max_length", 16), 16)
+        return maskspec.check(fn, contract, **options | LIMITS | {"max_length": longest})
 
     declared.check = quick
     for name in names:
@@ -126,7 +127,7 @@ def outcome(module_name, source, mutant):
     if child := os.fork():
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         return OUTCOMES[code if code in (1, 2) else 3 * (code < 0)]
-    signal.alarm(40)
+    signal.alarm(90)
     resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
     code = 0
     with contextlib.suppress(BaseException):
