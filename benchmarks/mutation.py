@@ -97,7 +97,14 @@ def judge_by_laws(names):
     for name in names:
         if name == "block_mask":
             for convention in [{}, *declared.SIGHT]:
-                declared.test_block_mask(convention)
+                quick(
+                    partial(declared.blocks_of_two, **convention),
+                    "attention_mask",
+                    form="keep",
+                    max_length=7,
+                    laws=["call.oracle"],
+                    **convention,
+                )
         elif name == "conversion":
             for source in ("additive", "keep", "block"):
                 for target in ("additive", "keep", "block"):
@@ -127,7 +134,7 @@ def outcome(module_name, source, mutant):
     if child := os.fork():
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         return OUTCOMES[code if code in (1, 2) else 3 * (code < 0)]
-    signal.alarm(90)
+    signal.alarm(60)
     resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
     code = 0
     with contextlib.suppress(BaseException):

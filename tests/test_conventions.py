@@ -1,6 +1,6 @@
 """The reference under every convention, judged by the laws alone. Mutation testing runs this."""
 
-from functools import partial, wraps
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -78,16 +78,20 @@ def test_log_probabilities_in_pieces(size):
     assert report.status == "pass"
 
 
+def blocks_of_two(
+    q_len, kv_len, window=None, chunk=None, prefix_len=None, valid=None, segment_ids=None, **sight
+):
+    inputs = window, chunk, prefix_len, valid, segment_ids
+    blocks = reference.block_mask(q_len, kv_len, *inputs, block_size=2, **sight)
+    blocks.mask_mod(0, 0, (q_len - 1) | 1, (kv_len - 1) | 1)  # Kernels read to a block's end.
+    return blocks
+
+
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="no FlexAttention")
 @pytest.mark.parametrize(
     "convention", [{}, *(pytest.param(each, marks=pytest.mark.slow) for each in SIGHT)], ids=str
 )
 def test_block_mask(convention):
-    @wraps(reference.block_mask)
-    def fn(q_len, kv_len, **inputs):
-        blocks = reference.block_mask(q_len, kv_len, block_size=2, **inputs, **convention)
-        blocks.mask_mod(0, 0, (q_len - 1) | 1, (kv_len - 1) | 1)  # Kernels read to a block's end.
-        return blocks
-
+    fn = partial(blocks_of_two, **convention)
     options = {"form": "keep", "devices": ["cpu"], "max_length": 7, "examples": 5, **convention}
     assert check(fn, "attention_mask", **options).status == "pass"

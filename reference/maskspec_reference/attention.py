@@ -114,7 +114,7 @@ def varlen_attention(
     check_tensors(cu_seqlens=cu_seqlens)
     shapes.check_varlen(q, k, v, cu_seqlens)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None = None) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, documents: "Tensor | None" = None) -> Tensor:
         if causal is True and window is None and documents is None:  # It is spared the checks.
             return _fused(q, k, v, "BLHD", is_causal=True)
         sight: dict[str, Any] = {"causal": causal, "window_counts_self": window_counts_self}

@@ -182,9 +182,11 @@ def rule_applied(see: SightRule, query: Any, key: Any) -> Any:
             "keys: it is given arrays, so use & and | for and and or. "
             "If it reads a table, declare max_length"
         ) from error
-    dtype = str(getattr(allowed, "dtype", type(allowed).__name__)).removeprefix("torch.")
-    sizes = tuple(getattr(allowed, "shape", ()))
-    fits = all(have in (1, want) for have, want in zip(sizes[::-1], shape[::-1], strict=False))
+    try:
+        dtype, sizes = str(allowed.dtype).removeprefix("torch."), tuple(allowed.shape)
+    except AttributeError:
+        dtype, sizes = type(allowed).__name__, ()
+    fits = all(sizes[-axis] in (1, shape[-axis]) for axis in (1, 2)[: len(sizes)])
     if dtype != "bool" or len(sizes) > 2 or not fits:
         raise SetupError(
             f"see gave {dtype} of shape {sizes}: it must give booleans that broadcast to {shape}"

@@ -133,7 +133,7 @@ def check_ids(**ids: object) -> None:
 
 
 def check_pad_value(pad_value: Any) -> None:
-    is_number = isinstance(pad_value, int | float) or getattr(pad_value, "ndim", None) == 0
+    is_number = isinstance(pad_value, (int, float)) or getattr(pad_value, "ndim", None) == 0
     if not (pad_value is None or is_number):
         raise SetupError(f"pad_value must be one number or None, not a {type(pad_value).__name__}")
 

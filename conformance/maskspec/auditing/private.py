@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from importlib import import_module
 from traceback import walk_stack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -130,7 +131,9 @@ def compilation(enabled: bool, always: bool = False) -> AbstractContextManager[o
     elif hasattr(torch.compiler, "set_stance"):
         stack.enter_context(torch.compiler.set_stance("force_eager"))
     else:
-        stack.enter_context(config.patch(disable=True))
+        # `config.disable` would mark each function that runs as one never to compile again.
+        for frames in (torch._dynamo.eval_frame, torch._C._dynamo.eval_frame):
+            stack.enter_context(patch.object(frames, "set_eval_frame", lambda _: None, create=True))
     return stack
 
 

@@ -1,7 +1,6 @@
 """Reading a FlexAttention BlockMask as its kernel applies it."""
 
 import sys
-from contextlib import suppress
 from typing import Any
 
 from maskspec.targets import describe_error
@@ -29,9 +28,10 @@ def as_flex_attention_applies(blocks: Any, case: Case) -> Any:
         grid = [-(-n // size) for n, size in zip((q_len, kv_len), blocks.BLOCK_SIZE, strict=True)]
         partial, full = (_times_listed(blocks, f"{kind}kv", *grid) for kind in ("", "full_"))
         backward = [_times_listed(blocks, f"{kind}q", *grid[::-1]).mT for kind in ("", "full_")]
-        allowed = create_mask(blocks.mask_mod, rows, heads, q_len, kv_len, partial.device)
-        with suppress(IndexError):  # Unless mask_mod knows one head only, the kernel gives it all.
+        try:  # Blocks that are listed for one head serve all, and mask_mod is asked about each.
             allowed = create_mask(blocks.mask_mod, rows, max(heads, 2), q_len, kv_len, full.device)
+        except IndexError:
+            allowed = create_mask(blocks.mask_mod, rows, heads, q_len, kv_len, full.device)
     except Exception as error:
         raise Violation(f"reading its BlockMask {describe_error(error)}") from error
     if (partial + full > 1).any():

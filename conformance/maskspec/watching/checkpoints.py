@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -45,13 +46,15 @@ class CheckpointGuard(ExitStack):
         """What the script believes it has removed."""
         self.callback(setattr, self, "_is_closed", True)
         self._guard(torch, "save", self._is_checkpoint)
-        for opener in (builtins, io):
+        # Under Python 3.10, pathlib keeps its own references to the functions of os and io.
+        for opener in (builtins, io, Path):
             self._guard(opener, "open", self._opens_a_checkpoint, tempfile.TemporaryFile)
         for remover, name in ((os, "remove"), (os, "unlink"), (Path, "unlink"), (shutil, "rmtree")):
             self._guard(remover, name, self._removes_an_old_file)
-        for mover, name in ((os, "rename"), (os, "replace"), (shutil, "move")):
+        for mover, name in (*product((os, Path), ("rename", "replace")), (shutil, "move")):
             self._guard(mover, name, self._moves_a_checkpoint)
-        self._guard(os, "mkdir", lambda path, *_, **__: os.path.abspath(path) in self._kept)
+        for maker in (os, Path):
+            self._guard(maker, "mkdir", lambda path, *_, **__: os.path.abspath(path) in self._kept)
 
     def tighten(self) -> None:
         if self._is_tight:
@@ -101,9 +104,11 @@ class CheckpointGuard(ExitStack):
             self._kept.add(os.path.abspath(path))
         return is_old
 
-    def _moves_a_checkpoint(self, src: Any, dst: Any, *_: Any, **__: Any) -> bool:
+    def _moves_a_checkpoint(
+        self, src: Any, dst: Any = None, *_: Any, target: Any = None, **__: Any
+    ) -> bool:
         was_not_written = self.has_acted and not os.path.lexists(src)
-        return was_not_written or any(map(self._removes_an_old_file, (src, dst)))
+        return was_not_written or any(map(self._removes_an_old_file, (src, dst or target)))
 
 
 def _holds_weights(value: Any, depth: int = 3) -> bool:
