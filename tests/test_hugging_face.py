@@ -80,10 +80,10 @@ def test_a_cache_past_the_window_of_the_config(cached_window, status):
 def test_a_rotary_table_that_stays_grown():
     rotary = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     model = tiny("llama", rope_parameters=rotary, max_position_embeddings=400)
-    assert (
-        audit(**causal_lm(model), laws=["model.repeatable"], modes=["eval"], raises=False).status
-        == "fail"
-    )
+    report = audit(**causal_lm(model), laws=["model.repeatable"], modes=["eval"], raises=False)
+    tokens = torch.arange(408)[None] % 90
+    before, _, after = (model(tokens[:, :length]).logits for length in (404, 408, 404))
+    assert report.status == ("pass" if before.equal(after) else "fail")  # 5.5 makes it anew.
 
 
 @pytest.mark.parametrize(
