@@ -70,7 +70,7 @@ def tests(session):
 
 @nox.session
 def slow(session):
-    """The tests that start nox, pre-commit and pytest many times over."""
+    """The tests that take longest, such as those that start nox, pre-commit and mypy."""
     run_tests(session, "slow")
 
 

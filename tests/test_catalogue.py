@@ -28,7 +28,16 @@ def test_correct_function_passes(name, seed):
     assert check(fn, contract, seed=seed, **options).status == "pass"
 
 
-@pytest.mark.parametrize("name", TWINS)
+SLOW_TWINS = (
+    "a_real_shape_leaks_late",
+    "sums_in_float16_over_a_real_vocabulary",
+    "full_blocks_hold_pads",
+)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] if n in SLOW_TWINS else []) for n in TWINS]
+)
 def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed):
     build, contract, law, options = TWINS[name]
     faulty = check(build(True), contract, raises=False, seed=seed, laws=[law], **options)
