@@ -74,6 +74,7 @@ def _few_large_losses(setup: Setup) -> list[Edge]:
         for padding in PADDINGS
         for given in ((), ("total_targets",))
     ),
+    *grid({**PADDINGS[0], **giving(), "length": 3, "holes": False}, gradients=(False, True)),
     *_EDGES,
     *grid({**_LONG_HALF, **giving(), "holes": False}, dtype=("bfloat16", "float16")),
     fitted=_few_large_losses,
