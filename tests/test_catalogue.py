@@ -15,8 +15,7 @@ from twins import TWINS
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_caught_and_shrunk(name, seed):
     fn, contract, law, size, options = FAULTS[name]
-    laws = [law] if seed else None  # Shrinking for every broken law is done on one seed.
-    report = check(fn, contract, raises=False, seed=seed, laws=laws, **options)
+    report = check(fn, contract, raises=False, seed=seed, laws=[law], **options)
     assert report.status == "fail"
     assert report.results[law].status == "failed"
     assert report.results[law].counterexample.size == size
@@ -28,16 +27,16 @@ def test_correct_function_passes(name, seed):
     assert check(fn, contract, seed=seed, **options).status == "pass"
 
 
-SLOW_TWINS = (
-    "a_real_shape_leaks_late",
-    "sums_in_float16_over_a_real_vocabulary",
-    "full_blocks_hold_pads",
-)
+def twin_named(name):
+    """Attention at full length, and a real vocabulary, take seconds for each twin."""
+    _, contract, _, options = TWINS[name]
+    is_slow = (
+        "attention" in contract and options.get("max_length", 2050) > 200
+    ) or "vocabulary" in options
+    return pytest.param(name, marks=[pytest.mark.slow] if is_slow else [])
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] if n in SLOW_TWINS else []) for n in TWINS]
-)
+@pytest.mark.parametrize("name", list(map(twin_named, TWINS)))
 def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed):
     build, contract, law, options = TWINS[name]
     faulty = check(build(True), contract, raises=False, seed=seed, laws=[law], **options)
