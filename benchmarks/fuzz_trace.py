@@ -15,12 +15,14 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from maskspec.auditing.memo import Memo
 from maskspec.auditing.trace.operation import RULES
 from maskspec.auditing.trace.shadows import FIRST_INPUT, Abstain
 from maskspec.auditing.trace.tracer import Tracer
 
 SAMPLES, EDITS, MOST_ELEMENTS = 30, 12, 3000
 aten, reached = torch.ops.aten, Counter()
+MEMO = Memo(2**26)  # Shared, so that labels which are wrongly reused show too.
 LSTM = torch.nn.LSTM(3, 2, bidirectional=True)
 MATRIX, INDEX = torch.randn(4, 3), torch.tensor([2, 0])
 # Rules that no sample of torch reaches under its own name.
@@ -90,7 +92,7 @@ def is_sound(fn, args, kwargs, generator):
             return tensors_in(fn(*given, **named))
 
     starts = np.cumsum([FIRST_INPUT, *(leaves[n].numel() for n in inputs)])
-    tracer, traced = Tracer(int(starts[-1])), copies()
+    tracer, traced = Tracer(int(starts[-1]), MEMO), copies()
     for n, start in zip(inputs, starts, strict=False):
         labels = np.arange(start, start + leaves[n].numel()).reshape(leaves[n].shape)
         tracer.label(traced[n], labels, labels)

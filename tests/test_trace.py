@@ -10,11 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maskspec import audit
+from maskspec.auditing.memo import Memo
 from maskspec.auditing.trace.shadows import FIRST_INPUT, Abstain
 from maskspec.auditing.trace.tracer import Tracer
 from models import mixer
 
 N = 4
+MEMO = Memo(2**24)
+"""Shared by all the programs, so that labels which are wrongly reused show too."""
 with torch.random.fork_rng():
     torch.manual_seed(0)
     WEIGHT = torch.nn.Parameter(torch.randn(N, N))
@@ -159,7 +162,7 @@ def assert_sound(program, per_step):
     labels = FIRST_INPUT + np.arange(2 * N if per_step else x.numel()).reshape(
         x.shape[: 3 - per_step]
     )
-    tracer, given = Tracer(labels.max()), x.clone()
+    tracer, given = Tracer(labels.max(), MEMO), x.clone()
     tracer.label(given, labels, labels)
     output = tracer.run(lambda: execute(program, given), [*LSTM.modules(), *GRU.modules()])
     earliest, latest = tracer.interval(output, axes=4)

@@ -15,11 +15,13 @@ from maskspec.arrays import Arrays, dtype_name, native, to_numpy
 from maskspec.auditing import private, rewrites
 from maskspec.auditing.conditions import COMPILED, EXTRA, FLOAT64, Conditions, named
 from maskspec.auditing.devices import has_float64
-from maskspec.auditing.dry_run import dry_run
+from maskspec.auditing.dry_run import DryRun
 from maskspec.auditing.isolation import Isolation
+from maskspec.auditing.memo import Memo
 from maskspec.auditing.outputs import arrays_in, as_tensor, untrimmed
 from maskspec.auditing.schedule import SMALL_MODEL
 from maskspec.auditing.trace.bypass import Bypassed
+from maskspec.auditing.trace.labelling import Labelled
 from maskspec.randomness import fingerprint, fingerprint_if_unused, global_generators, reseed
 from maskspec.targets import describe_error
 from maskspec_spec.batch import Batch
@@ -29,6 +31,8 @@ from maskspec_spec.law import Violation
 from maskspec_spec.models import Experiment
 from maskspec_spec.oracle import position_ids
 from maskspec_spec.streams import TIME
+
+_MEMO_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class Model:
     moving_state: str = ""
     """The name of anything in its modules that each call moves on, such as a counter."""
     bypassed: Bypassed = field(default_factory=Bypassed)
+    labelled: Memo[Labelled] = field(default_factory=lambda: Memo(_MEMO_BYTES))
+    made_up: Memo[Any] = field(default_factory=lambda: Memo(_MEMO_BYTES))
     before_call: Callable[[str, int], None] = field(default=progress.announce)
 
     def inputs(self, batch: Batch, conditions: Conditions) -> dict[str, Any]:
@@ -91,6 +97,9 @@ class Model:
     def gains_from_dry_runs(self, conditions: Conditions) -> bool:
         is_eager = self.arrays == "torch" and COMPILED not in conditions
         return is_eager and self.size > SMALL_MODEL and self._first_tensor().is_cpu
+
+    def dry_run(self, inputs: Mapping[str, Any]) -> DryRun:
+        return DryRun((inputs[name] for name in self.interface.streams), self.made_up)
 
     def _given(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         interface = self.interface
@@ -166,10 +175,11 @@ class Model:
             self.make_ready(conditions)
         inputs = self.inputs(batch, conditions)
         given = {name: to_numpy(value) for name, value in inputs.items()}
-        skipping = (
-            dry_run(inputs[name] for name in self.interface.streams) if dry else nullcontext()
-        )
-        with self.calling(conditions, seed) as draws, skipping, within or nullcontext():
+        with (
+            self.calling(conditions, seed) as draws,
+            self.dry_run(inputs).running() if dry else nullcontext(),
+            within or nullcontext(),
+        ):
             arrays = self.stepped(inputs, pieces) if pieces else self.invoke(batch, inputs)
         judged, width = self.judged(arrays, batch), len(self.interface.output_steps(batch.length))
         values = {path: as_tensor(array) for path, array in judged.items()}

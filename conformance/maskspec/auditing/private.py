@@ -1,5 +1,6 @@
 """Every private name of torch that maskspec uses."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -18,6 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 def write_count(tensor: Tensor) -> int:
     """Rises with each in-place write."""
     return tensor._version
+
+
+def lazy_copy(tensor: Tensor) -> Tensor:
+    """A copy that shares the tensor's memory until either is written to."""
+    return torch._lazy_clone(tensor)
 
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -94,8 +100,11 @@ def is_composite(operation: Any) -> bool:
 def inside_compiled() -> bool:
     """Whether the running code was given to torch.compile, though it may be running eagerly."""
     wrapper = "compile_wrapper" if torch.__version__ >= "2.8" else "_fn"
-    codes = (frame.f_code for frame, _ in walk_stack(None))
-    return any(c.co_name == wrapper and c.co_filename.endswith("eval_frame.py") for c in codes)
+    frame = inspect.currentframe() if "torch._dynamo" in sys.modules else None
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == wrapper and frame.f_code.co_filename.endswith("eval_frame.py"):
+            return True
+    return False
 
 
 def running_modules() -> list[torch.nn.Module]:

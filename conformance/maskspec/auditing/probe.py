@@ -17,7 +17,6 @@ from maskspec.auditing.conditions import (
     Condition,
     Conditions,
 )
-from maskspec.auditing.dry_run import dry_run
 from maskspec.auditing.model import Model
 from maskspec.auditing.observation import Observation
 from maskspec.auditing.outputs import as_tensor
@@ -170,9 +169,13 @@ def first_arrays(model: Model, conditions: Conditions, batch: Batch) -> dict[str
         inputs = model.inputs(batch, conditions)
         guard = private.OperationMode(Observation().record) if watched else nullcontext()
         is_dry = watched and model.gains_from_dry_runs(conditions)
-        skipping = dry_run(inputs[n] for n in model.interface.streams) if is_dry else nullcontext()
         try:
-            with model.isolation.adopting(training), model.calling(conditions, 0), skipping, guard:
+            with (
+                model.isolation.adopting(training),
+                model.calling(conditions, 0),
+                model.dry_run(inputs).running() if is_dry else nullcontext(),
+                guard,
+            ):
                 arrays = model.invoke(batch, inputs)
             break
         except Violation as refusal:

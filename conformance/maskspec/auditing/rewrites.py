@@ -85,6 +85,20 @@ def without_dropout(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return MEANS.get(name.removesuffix("_"), func)(*args, **kwargs)
 
 
+def with_one_draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dropout as one random factor for all cells: other values, with the same dependence."""
+    if func is torch.nn.functional.scaled_dot_product_attention:
+        place = _DROPOUT_PLACES[func.__name__]
+        drops = args[place] if len(args) > place else kwargs.get("dropout_p")
+    else:
+        is_usual = func is torch.nn.functional.dropout and not kwargs["inplace"]
+        drops = is_usual and kwargs["training"] and kwargs["p"]
+    if not drops or not 0 < drops < 1:
+        return func(*args, **kwargs)
+    kept = without_dropout(func, args, kwargs)
+    return (kept * (0.5 + torch.rand((), device="cpu"))).contiguous()
+
+
 def steadily(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Dropout drops the same features of every step, so it still shows if it drops a mask."""
     is_dropout = "dropout" in getattr(func, "__name__", "") and func in _DROPOUTS

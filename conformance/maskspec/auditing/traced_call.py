@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from maskspec.auditing.conditions import COMPILED, Conditions, named
-from maskspec.auditing.dry_run import dry_run
 from maskspec.auditing.model import Model, Output
 from maskspec.auditing.outputs import untrimmed
 from maskspec.auditing.trace.bypass import ModuleCall
@@ -67,18 +66,19 @@ def traced_call(
     column_zero = FIRST_INPUT + 1 + (width + 2) * np.arange(len(batch.valid))[:, None]
     model.before_call(f"a trace of length {batch.length} ({named(conditions)})", batch.length)
     dry = dry and plain is None and model.gains_from_dry_runs(conditions)
-    tracer = Tracer(int(column_zero.max()) + width, dry)
     in_full = partial(traced_call, model, case, conditions, allowed, plain, dry=False)
     try:
         model.make_ready(conditions)
         inputs = model.inputs(batch, conditions)
-        for name, first in allowed.first.items():
-            last = column_zero + allowed.last[name].clip(-1, width)
-            labels = [last, column_zero + first.clip(0, width)]
-            tracer.label(
-                inputs[name], *(each if batch.axes[name] else each[:, 0] for each in labels)
-            )
         with model.calling(conditions, case.seed) as draws:
+            top = int(column_zero.max()) + width
+            tracer = Tracer(top, model.labelled, model.dry_run(inputs) if dry else None)
+            for name, first in allowed.first.items():
+                last = column_zero + allowed.last[name].clip(-1, width)
+                labels = [last, column_zero + first.clip(0, width)]
+                tracer.label(
+                    inputs[name], *(each if batch.axes[name] else each[:, 0] for each in labels)
+                )
             call = partial(model.invoke, batch, inputs)
             arrays = tracer.run(call, model.isolation.modules, model.bypassed.modules)
         arrays = model.judged(arrays, batch)
@@ -91,6 +91,7 @@ def traced_call(
     if (
         dry
         and compares_operations
+        and tracer.was_noticed
         and not _runs_the_same(model, case, conditions, tracer.operations)
     ):
         try:
@@ -111,6 +112,8 @@ def traced_call(
                 raise
             return in_full()
     suspects = tuple(np.flatnonzero((doubtful & case.real).any(axis=0)).tolist())
+    if suspects and dry:  # A made-up NaN may have spoilt a constant.
+        return in_full()
     return Traced(suspects, tracer.bypassed_calls)
 
 
@@ -120,11 +123,11 @@ def _runs_the_same(
     """Whether a plain call runs the operations that the traced one did, and no fused path."""
     model.make_ready(conditions)
     inputs = model.inputs(case.batch, conditions)
-    skipping = dry_run((inputs[name] for name in model.interface.streams), guarded=False)
-    with suppress(Violation):
-        with model.calling(conditions, case.seed), skipping as operations:
+    with suppress(Violation), model.calling(conditions, case.seed):
+        dry = model.dry_run(inputs)
+        with dry.running(guarded=False):
             model.invoke(case.batch, inputs)
-        return operations == traced
+        return dry.operations == traced
     return False
 
 

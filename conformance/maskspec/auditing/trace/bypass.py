@@ -13,8 +13,8 @@ from weakref import WeakSet
 from torch import Tensor, UntypedStorage, nn
 
 from maskspec.auditing import private
+from maskspec.auditing.dispatched import Dispatched, tensors_in
 from maskspec.auditing.snapshot import Snapshot
-from maskspec.auditing.trace.operation import Operation
 from maskspec.auditing.trace.shadows import (
     FIRST_INPUT,
     WEIGHT,
@@ -89,7 +89,6 @@ class Bypass:
         self._numbers = Snapshot(module.modules()).summary(tensors=False)
         self.own: WeakSet[UntypedStorage] = WeakSet(leaves[n].untyped_storage() for n in varying)
         """Its arguments that depend on the input, and all that it makes."""
-        self.from_input = self.own.copy()
 
     def _varies(self, tensor: Tensor) -> bool:
         shadows = self._shadows
@@ -100,23 +99,15 @@ class Bypass:
         shadow = over(self._shadows.read(tensor), *range(axes, tensor.ndim))
         return shadow.expand(2, *tensor.shape[:axes], *shadow.shape[axes + 1 :]).reshape(2, steps)
 
-    def reads_the_input(self, op: Operation) -> bool:
-        return any(tensor.untyped_storage() in self.from_input for tensor in op.tensors())
-
-    def note(self, op: Operation, result: Any) -> None:
+    def note(self, call: Dispatched, result: Any) -> None:
         """What it makes or overwrites may depend on anything, unless it returns that."""
-        given = {tensor.untyped_storage(): tensor for tensor in op.tensors()}
+        given = {tensor.untyped_storage(): tensor for tensor in call.tensors}
         if any(storage not in self.own and self._varies(x) for storage, x in given.items()):
             raise Abstain("it reads a value of the input that it was not given")
-        is_from_input = self.reads_the_input(op)
-        for output in result if isinstance(result, list | tuple) else [result]:
-            if isinstance(output, Tensor) and (
-                output.untyped_storage() not in given or private.written_names(op.func)
-            ):
+        for output in tensors_in([result]):
+            if output.untyped_storage() not in given or call.operator.writes:
                 self._shadows.fill(output, self._shadows.top, self._shadows.top)
                 self.own.add(output.untyped_storage())
-                if is_from_input:
-                    self.from_input.add(output.untyped_storage())
 
     def label(self, output: Any) -> None:
         if Snapshot(self.call.module.modules()).summary(tensors=False) != self._numbers:

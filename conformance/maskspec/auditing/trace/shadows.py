@@ -5,9 +5,10 @@ WEIGHT, or the latest input label. The second is the earliest input label, count
 top. Read through a tensor's own strides, it needs no rule for views or in-place writes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import reduce
 from math import gcd
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
@@ -26,15 +27,29 @@ class Abstain(BaseException):
     """The modules that were running, the innermost first."""
 
 
-_Cells = tuple[Tensor, int]
-"""(2, blocks) labels, and how many bytes share one. A step's features mostly do."""
+_MOST_HASHED = 2**20
+"""Bytes. Anything larger is known by what made it, and not by what it holds."""
+
+
+class Cells(NamedTuple):
+    """The labels of one storage."""
+
+    labels: Tensor
+    """(2, blocks)."""
+    block: int
+    """How many bytes share one label. A step's features mostly do."""
+    contents: Hashable = None
+    """Equal for storages with equal labels and equal constants. None until it is asked for."""
+    is_shared: bool = False
+    """Whether the labels must be copied before they are changed."""
 
 
 class Shadows:
     def __init__(self, top: int) -> None:
         self.top = top
         self.dtype = torch.int16 if top < 2**15 else torch.int32
-        self._cells: WeakKeyDictionary[UntypedStorage, _Cells] = WeakKeyDictionary()
+        self._cells: WeakKeyDictionary[UntypedStorage, Cells] = WeakKeyDictionary()
+        self._uniform_labels: dict[object, Tensor] = {}
         self.outsiders: list[ref[UntypedStorage]] = []
         """Storages that no traced operation made."""
         self.unbounded: WeakSet[UntypedStorage] = WeakSet()
@@ -52,7 +67,36 @@ class Shadows:
     def knows(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._cells
 
-    def _cells_of(self, tensor: Tensor) -> _Cells:
+    def meet(self, tensor: Tensor) -> None:
+        """Label a tensor that no traced operation made, before anything can change it."""
+        if tensor.numel():
+            self._cells_of(tensor)
+
+    def contents(self, tensor: Tensor) -> Hashable:
+        """Equal for two tensors of one layout if no rule can tell them apart.
+
+        None for memory that NumPy shares, since that may change without an operation.
+        """
+        if not tensor.numel():
+            return ()
+        cells, storage = self._cells_of(tensor), tensor.untyped_storage()
+        if not storage.resizable():
+            return None
+        if cells.contents is None:
+            cells = self._cells[storage] = cells._replace(contents=_contents(cells, tensor))
+        return cells.contents, storage in self.unbounded
+
+    def shared(self, tensor: Tensor) -> Cells:
+        """Its storage's labels, to `assign` to others."""
+        self.contents(tensor)
+        cells = self._cells_of(tensor)._replace(is_shared=True)
+        self.assign(tensor, cells)
+        return cells
+
+    def assign(self, tensor: Tensor, cells: Cells) -> None:
+        self._cells[tensor.untyped_storage()] = cells
+
+    def _cells_of(self, tensor: Tensor) -> Cells:
         storage = tensor.untyped_storage()
         if storage not in self._cells:
             if not storage.resizable() and self._overlaps_known(storage):
@@ -72,14 +116,16 @@ class Shadows:
 
     def fill(self, tensor: Tensor, latest: int, earliest: int = 0) -> None:
         """Label the whole of a tensor's storage."""
-        storage = tensor.untyped_storage()
-        labels = self.uniform(tensor, latest, earliest).view(2, 1)
-        self._cells[storage] = labels, max(storage.nbytes(), 1)
+        kind = latest, earliest, tensor.device
+        if kind not in self._uniform_labels:
+            self._uniform_labels[kind] = self.uniform(tensor, latest, earliest).view(2, 1)
+        block, contents = max(tensor.untyped_storage().nbytes(), 1), kind if latest else None
+        self.assign(tensor, Cells(self._uniform_labels[kind], block, contents, is_shared=True))
 
     def read(self, tensor: Tensor) -> Shadow:
         if not tensor.numel():
             return self.uniform(tensor, CONSTANT)
-        labels, block = self._cells_of(tensor)
+        labels, block, *_ = self._cells_of(tensor)
         if labels.shape[1] == 1:
             return labels.view(2, *[1] * tensor.ndim)
         size = tensor.element_size()
@@ -96,10 +142,10 @@ class Shadows:
 
     def _view(self, tensor: Tensor, block: int) -> Tensor:
         """(2, *shape, blocks of one element), with 1 for each axis that stays inside a block."""
-        labels, old_block = self._cells[tensor.untyped_storage()]
+        labels, old_block, contents, _ = self._cells[tensor.untyped_storage()]
         if block != old_block:
             labels = labels.repeat_interleave(old_block // block, dim=1)
-            self._cells[tensor.untyped_storage()] = labels, block
+            self.assign(tensor, Cells(labels, block, contents))
         size = tensor.element_size()
         strides = [stride * size for stride in tensor.stride()]
         shape = [
@@ -111,14 +157,13 @@ class Shadows:
             int(tensor.storage_offset()) * size // block,
         )
 
-    def write(self, tensor: Tensor, shadow: Shadow) -> None:
+    def write(self, tensor: Tensor, shadow: Shadow, contents: Hashable = None) -> None:
         """Label a tensor's own elements. `shadow` must broadcast to it."""
         if not tensor.numel():
             return
         shadow, size = aligned(shadow, tensor.ndim), tensor.element_size()
-        order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        storage = tensor.untyped_storage()
-        if tensor.permute(order).is_contiguous() and tensor.numel() * size == storage.nbytes():
+        if fills_its_storage(tensor):
+            order = _memory_order(tensor)
             shadow = shadow.permute(0, *(axis + 1 for axis in order))
             shape = [tensor.shape[axis] for axis in order]
             for axis in reversed(range(len(shape))):
@@ -126,12 +171,34 @@ class Shadows:
                     break
                 size, shape[axis] = size * shape[axis], 1
             labels = shadow.expand(2, *shape).clone(memory_format=torch.contiguous_format)
-            self._cells[storage] = labels.view(2, -1), size
+            self.assign(tensor, Cells(labels.view(2, -1), size, contents))
             return
         if not self.knows(tensor):  # A new tensor with gaps between its elements.
             self.fill(tensor, self.top, self.top)
         values = shadow.clone()[..., None]
-        self._view(tensor, gcd(self._cells[storage][1], size)).copy_(values)
+        labels, block, _, is_shared = self._cells_of(tensor)
+        self.assign(tensor, Cells(labels.clone() if is_shared else labels, block, object()))
+        self._view(tensor, gcd(block, size)).copy_(values)
+
+
+def _memory_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    is_dense = tensor.is_contiguous() or tensor.permute(_memory_order(tensor)).is_contiguous()
+    return is_dense and 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _contents(cells: Cells, tensor: Tensor) -> Hashable:
+    labels = cells.labels
+    if labels.nbytes <= _MOST_HASHED and labels[0].all():  # None of it is a constant.
+        return "labels", cells.block, hash(labels.numpy(force=True).tobytes())
+    if tensor.untyped_storage().nbytes() <= _MOST_HASHED and not labels.any():
+        # Without the copy, NumPy would share the tensor's memory from here on.
+        values = _whole(tensor).clone().view(torch.uint8)
+        return "constants", hash(values.numpy(force=True).tobytes())
+    return object()
 
 
 def _whole(tensor: Tensor) -> Tensor:
