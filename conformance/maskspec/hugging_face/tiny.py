@@ -6,12 +6,15 @@ _VOCABULARY = 97
 _MOST_PARAMETERS = 20_000_000
 _SIZES = {
     "vocab_size vocab_size_per_layer_input unpadded_vocab_size": _VOCABULARY,
+    "encoder_hash_byte_group_vocab ngram_vocab_size_base": _VOCABULARY,
     "hidden_size d_model n_embd dim embed_dim emb_dim embedding_size word_embed_proj_dim": 32,
     "embedding_dim lru_width attention_hidden_size input_embedding_size output_embedding_size": 32,
     "intermediate_size ffn_dim d_ff dff n_inner d_inner decoder_ffn_dim encoder_ffn_dim": 32,
     "ffn_hidden_size intermediate_size_mlp dense_intermediate_size moe_intermediate_size": 32,
     "shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size": 32,
     "moe_shared_expert_intermediate_size prefix_dense_intermediate_size": 32,
+    "mlp_only_intermediate_size hidden_size_global ple_embed_dim": 32,
+    "adapter_in_dim adapter_input_size adapter_out_dim": 32,
     "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads": 4,
     "encoder_attention_heads num_key_value_heads num_kv_heads num_decoder_attention_heads": 4,
     "linear_num_key_heads linear_num_value_heads linear_num_heads num_encoder_attention_heads": 4,
@@ -21,12 +24,13 @@ _SIZES = {
     "qk_rope_head_dim qk_nope_head_dim rotary_dim": 4,
     "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num": 4,
     "num_experts_per_tok moe_topk moe_k top_k_experts num_experts_per_token": 2,
-    "n_group topk_group n_groups mamba_n_groups first_k_dense_replace": 1,
+    "n_group topk_group n_groups num_expert_group mamba_n_groups first_k_dense_replace": 1,
     "num_kv_shared_layers": 0,
     "mamba_n_heads mamba_num_heads n_mamba_heads": 4,
     "mamba_d_head mamba_head_dim": 16,
     "mamba_d_ssm": 64,
     "mamba_chunk_size chunk_size sliding_window attention_chunk_size": 8,
+    "local_attention_window_len": 8,
     "max_source_positions": 16,
 }
 _DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers num_decoder_layers"
@@ -58,6 +62,38 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"attn_layer_indices": [1]},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    # A random patcher's entropies lie on both sides of this, so patches vary in length.
+    "blt": {"patching_threshold": 4.1},
+    "dory": {  # Its settings count a layer's attention and its MLP apart.
+        "num_hidden_layers": 8,
+        "n_input_layers": 2,
+        "n_recurrent_layers": 4,
+        "n_output_layers": 2,
+        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] * 2,
+    },
+    "dots3_note_text": {"index_topk": 8},
+    "kolibri1_1": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"],
+        "index_layers": [1],
+        "kv_source_layers": [0, 1, 1],
+        "mlp_only_layers": [0],
+        "head_dim": 16,  # Its keys are rounded in blocks of 16.
+        "index_num_heads": 2,
+        # An indexer drops keys only in a row that is longer than its budget.
+        "index_topk": 4,
+        "index_num_local_tokens": 2,
+        "index_num_sink_tokens": 1,
+        "index_pool_size": 8,
+        "index_compression": 2,
+    },
+    "qwen4_exp_text": {
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 8,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
 }
 
 
@@ -91,6 +127,8 @@ def _narrowed(config: Any) -> dict[str, Any]:
         changes["intermediate_size"] = 32
     if given.get("per_layer_config"):
         changes["per_layer_config"] = {}
+    if given.get("ple_layer_ids"):  # These count from 1, and must name linear attention.
+        changes["ple_layer_ids"] = [changes["layer_types"].index("linear_attention") + 1]
     if given.get("activation_sparsity_pattern"):
         changes["activation_sparsity_pattern"] = [0.95, 0.0]
     if rotary := given.get("rope_parameters"):  # Some hold one factor for each pair of features.
@@ -105,6 +143,8 @@ def tiny_model(auto: Any, config: Any, **options: Any) -> Any:
     """`auto` is one of transformers' Auto classes. The same config gives the same weights."""
     import torch
 
+    if config.model_type == "gemma3n":  # Its vision tower needs timm, and text never reaches it.
+        config = config.text_config
     narrow = type(config).from_dict(_narrowed(config))
     with torch.device("meta"):
         size = sum(p.numel() for p in auto.from_config(narrow, **options).parameters())
