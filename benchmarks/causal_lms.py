@@ -56,14 +56,29 @@ CAUSES = {
 }
 
 
+def vocabulary(model):
+    if model.config.model_type.startswith("musicgen"):  # One table for each codebook.
+        return model.config.vocab_size
+    return model.get_input_embeddings().weight.shape[0]
+
+
+def predict(model, x, mask=None):
+    if not model.config.model_type.startswith("musicgen"):
+        return model(x, attention_mask=mask, use_cache=False)
+    # MusicGen takes and gives one row for each codebook.
+    books = model.config.num_codebooks
+    codes = (x[:, None] + torch.arange(books)[:, None]) % model.config.vocab_size
+    rows = model(codes.flatten(0, 1), attention_mask=mask, use_cache=False).logits
+    return rows.unflatten(0, (-1, books)).transpose(1, 2).flatten(2)
+
+
 def audited(model):
     def forward(x):
-        mask = None if "--no-mask" in sys.argv else torch.ones_like(x)
-        return model(x, attention_mask=mask, use_cache=False)
+        return predict(model, x, None if "--no-mask" in sys.argv else torch.ones_like(x))
 
     return maskspec.audit(
         forward,
-        maskspec.ids(model.get_input_embeddings().weight.shape[0]),
+        maskspec.ids(vocabulary(model)),
         laws=["model.future", "model.newest"],
         length=[12, 40],
         raises=False,
@@ -72,7 +87,7 @@ def audited(model):
 
 def outcome(model_type, **options):
     try:
-        tiny(model_type, **options)(torch.ones(2, 12, dtype=torch.long), use_cache=False)
+        predict(tiny(model_type, **options), torch.ones(2, 12, dtype=torch.long))
     except Exception as error:
         return "not built", f"{type(error).__name__}: {' '.join(str(error).split())[:100]}"
     model = tiny(model_type, **options)  # A fresh one: BigBird turns dense after a short input.
