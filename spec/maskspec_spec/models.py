@@ -63,6 +63,8 @@ class ModelCase:
     """The output columns at which to look for a leak: one, or one for each row as (B, 1)."""
     single_steps: int = 3
     """How many steps a cache is to take one at a time."""
+    brief: bool = False
+    """Calls are costly, so a law makes each kind of change once, and several in one call."""
     scored: Bools | None = None
     """If only some (B, width) outputs are trained on, which."""
 

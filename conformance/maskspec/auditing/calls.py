@@ -31,6 +31,9 @@ class Calls:
             self._first[batch, conditions] = self.run(batch, conditions)
         return self._first[batch, conditions]
 
+    def has_run(self, batch: Batch, conditions: Conditions) -> bool:
+        return (batch, conditions) in self._first
+
     def second(self, experiment: Experiment, conditions: Conditions) -> Output:
         for number, batch in enumerate(experiment.after):
             self.model.run(batch, conditions, self.seed, fresh=not number)

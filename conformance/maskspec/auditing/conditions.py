@@ -1,9 +1,10 @@
 """The conditions that a model is run under. Each is there for leaks that the others hide."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -85,9 +86,10 @@ def _jitter(sign: int, isolation: Isolation) -> None:
     tables = [module for module in isolation.modules if isinstance(module, nn.Embedding)]
     pad_rows = {id(table.weight): table.padding_idx for table in tables}
     for weight in _learnable(isolation):
-        low, high = weight.aminmax()
-        if low == high or (weight.requires_grad and weight.count_nonzero() < weight.numel()):
-            still = weight == (low if low == high else 0)
+        head = weight.flatten()[:64]  # Its first cells mostly show that it is not constant.
+        is_constant = bool((head == head[0]).all() and (weight == head[0]).all())
+        if is_constant or (weight.requires_grad and weight.count_nonzero() < weight.numel()):
+            still = weight == (head[0] if is_constant else 0)
             if (pad_row := pad_rows.get(id(weight))) is not None:
                 still[pad_row] = False
             noise = torch.randn(int(still.sum()), generator=generator, device="cpu")
@@ -132,6 +134,29 @@ def nudged(dtype: str, tables_too: bool) -> Condition:
                 tensor *= 1 + signs * (tensor != tensor.round()) * torch.finfo(own_dtype).eps
 
     return Condition(f"nudged in {dtype} {tables_too}", prepare=nudge, alters=True)
+
+
+def narrow_heads(modules: Iterable[nn.Module]) -> Condition | None:
+    """Other weights for each far wider layer, such as a vocabulary's: its first rows, repeated.
+
+    So few rows still tell all its inputs apart, at a small part of the cost. None without one.
+    """
+    layers = (each for each in modules if type(each) is nn.Linear and "forward" not in vars(each))
+    heads = [layer for layer in layers if layer.out_features >= 8 * max(layer.in_features, 256)]
+
+    def repeating(head: nn.Linear, features: Tensor) -> Tensor:
+        rows, (times, rest) = head.in_features, divmod(head.out_features, head.in_features)
+        bias = None if head.bias is None else head.bias[:rows]
+        part = nn.functional.linear(features, head.weight[:rows], bias)
+        return torch.cat([*[part] * times, part[..., :rest]], -1)
+
+    def narrowed(_: str) -> AbstractContextManager[object]:
+        stack = ExitStack()
+        for head in heads:
+            stack.enter_context(patch.object(head, "forward", partial(repeating, head)))
+        return stack
+
+    return Condition("narrow heads", narrowed, alters=True) if heads else None
 
 
 EXTRA = [Condition("bfloat16 autocast", lambda device: torch.autocast(device, torch.bfloat16))]

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -56,6 +56,7 @@ class Dispatched:
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)
 
+    @cached_property
     def signature(self) -> Hashable:
         """Equal for two operations that differ only in what their tensors hold."""
         given = (*self.args, *self.kwargs.values())

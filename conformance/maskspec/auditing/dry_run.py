@@ -99,7 +99,7 @@ class DryRun:
 
     def _reused(self, call: Dispatched, constants: Hashable) -> tuple[Any, bool]:
         """The result of the first operation of this signature, and whether it is made up."""
-        key = call.signature(), constants, torch.is_inference_mode_enabled()
+        key = call.signature, constants, torch.is_inference_mode_enabled()
         if (result := self._results.get(key)) is None:
             result = _without_multiplying(call) if constants is None else None
             if result is None:

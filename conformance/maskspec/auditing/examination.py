@@ -12,6 +12,7 @@ import torch
 
 from maskspec import engine
 from maskspec.auditing import behaviour
+from maskspec.auditing.calls import Calls
 from maskspec.auditing.conditions import MODES, NO_GRADIENTS, Conditions
 from maskspec.auditing.counterexamples import counterexample, with_hint
 from maskspec.auditing.isolation import Isolation
@@ -19,7 +20,7 @@ from maskspec.auditing.judge import judge
 from maskspec.auditing.model import Model
 from maskspec.auditing.notes import notes_on
 from maskspec.auditing.probe import Probe, probed
-from maskspec.auditing.reach import idle_streams, reaches
+from maskspec.auditing.reach import idle_streams, reaches, reaches_back
 from maskspec.auditing.schedule import LARGE_MODEL, Run, is_costly, schedule
 from maskspec.evidence import Evidence
 from maskspec.randomness import is_generator, random_state_kept
@@ -29,6 +30,7 @@ from maskspec.reporting.verdict import with_unmoved_settled
 from maskspec.request import Request
 from maskspec_spec.errors import SetupError
 from maskspec_spec.interface import Interface
+from maskspec_spec.law import Law
 from maskspec_strategies.model_cases import model_case
 from maskspec_strategies.picking import Edge, Pick
 
@@ -90,7 +92,17 @@ def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Ex
 
     measured_at = lengths[:2][-1] if large else lengths[-1]
     measured = next(r for r in runs if r[0].batch.length == measured_at and "trace" in r[2])
-    reach = reaches(model, measured, one_row=is_costly(size, lengths))
+    calls = Calls(model, measured[0].seed)
+    glance = reaches_back(calls, measured) if is_costly(size, lengths) else None
+    timed = replace(model, before_call=request.tick)
+    # The first case need not make again the call that was just made for it.
+    begun = [replace(calls, model=timed)] if measured is runs[0] else []
+    del calls
+    evidence = list(engine.search(drawn, request.laws, partial(judge, timed, begun=begun)))
+    if glance and _is_proved_in_time(request.laws, evidence):
+        reach = glance
+    else:
+        reach = reaches(model, measured, one_row=is_costly(size, lengths))
     idle = idle_streams(model, runs, read=[name for name in reach if reach[name].is_read])
     for name, stream in model.interface.streams.items():
         if stream.see != "never" and name not in idle:
@@ -102,8 +114,6 @@ def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Ex
         if any(model.interface.streams[name].rising for name in idle):
             mend += ", or as the clock= if only its order counts"
         doubts = [*doubts, f"{why}: {mend}"]
-    timed = replace(model, before_call=request.tick)
-    evidence = list(engine.search(drawn, request.laws, partial(judge, timed)))
     applicable = sorted({each.law for each in evidence if each.outcome != "not applicable"})
     evidence += [Evidence(law_id, "unsure", why) for why in doubts for law_id in applicable]
     evidence = with_unmoved_settled(evidence)
@@ -115,6 +125,13 @@ def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Ex
         shown[law.id] = with_hint(found, failure.detail, model.interface, reach, paths[0][0])
     notes = [*probe.notes, *notes_on(model, evidence, lengths, probe.more_lengths, large)]
     return Examination(evidence, shown, every_length, notes, reach)
+
+
+def _is_proved_in_time(laws: Sequence[Law[Any]], evidence: Sequence[Evidence]) -> bool:
+    """Whether traces show that no output reaches further ahead than it may."""
+    by_cuts = {law.id for law in laws if law.by_cuts}
+    outcomes = {each.outcome for each in evidence if each.law in by_cuts}
+    return bool(outcomes & {"proved", "covered"}) and not outcomes & {"unproved", "failed"}
 
 
 def _builder(
@@ -130,6 +147,7 @@ def _builder(
         conditions, tasks = (pick.choice(name, options) for name, options in choices.items())
         steps = pick.integer("single steps", 1, 3, longest)
         case = model_case(pick, interface, longest)
-        return replace(case, training=trains[conditions[0]], single_steps=steps), conditions, tasks
+        case = replace(case, single_steps=steps, brief="briefly" in tasks)
+        return replace(case, training=trains[conditions[0]]), conditions, tasks
 
     return build

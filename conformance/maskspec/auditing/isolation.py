@@ -16,6 +16,7 @@ from maskspec.auditing.snapshot import Snapshot
 from maskspec_spec.errors import SetupError
 
 _LARGE_TENSOR = 2**20
+_SAMPLED_CELLS = 512
 
 
 class Isolation:
@@ -30,6 +31,9 @@ class Isolation:
         self._ready = Snapshot(())
         self._saved: list[tuple[Tensor, Tensor]] = []
         self._weights: list[tuple[Tensor, int]] = []
+        self._copies: dict[object, tuple[Tensor, int]] = {}
+        """The memory behind the stand-ins, each with its count of writes when it was filled."""
+        self._is_widened = False
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -79,6 +83,10 @@ class Isolation:
             yield
 
     def close(self) -> None:
+        self._put_back()
+        self._copies = {}
+
+    def _put_back(self) -> None:
         for snapshot in reversed(self._found):
             snapshot.restore()
         self.state, self._ready = None, Snapshot(())
@@ -87,7 +95,9 @@ class Isolation:
     @contextmanager
     def making_ready(self, state: object, float64: bool) -> Iterator[None]:
         """Swap fresh stand-ins in. What the body makes of them is what `reset` goes back to."""
-        self.close()
+        self._put_back()
+        if float64 != self._is_widened:
+            self._copies, self._is_widened = {}, float64
         self._swap_in(self._found, float64)
         with torch.no_grad():
             yield
@@ -110,11 +120,27 @@ class Isolation:
                 tensor[unexpanded] = saved[unexpanded]
         return True
 
+    def _copy(self, key: object, whole: Tensor, dtype: torch.dtype, is_weight: bool) -> Tensor:
+        """The last copy of a weight serves again if nothing wrote to it.
+
+        A write through `data` is not counted, so a sample is compared too.
+        """
+        copy, writes = self._copies.get(key, (None, 0))
+        if copy is None or not is_weight or (copy.shape, copy.dtype) != (whole.shape, dtype):
+            copy = whole.to(dtype, copy=True)
+        else:
+            sample = slice(None, None, len(whole) // _SAMPLED_CELLS | 1)
+            if write_count(copy) != writes or not copy[sample].equal(whole[sample].to(dtype)):
+                copy.copy_(whole)
+        self._copies[key] = copy, write_count(copy)
+        return copy
+
     def _swap_in(self, snapshots: list[Snapshot], float64: bool) -> None:
         """Each storage is copied once, so tied weights stay tied and views stay views."""
         weights = self.weights
         needed = sum(w.numel() * (8 if float64 else w.element_size()) for w in weights)
-        fits = not weights or needed < 0.7 * free_bytes(weights[0].device)
+        held = sum(copy.nbytes for copy, _ in self._copies.values())
+        fits = not weights or needed < 0.7 * (free_bytes(weights[0].device) + held)
         if float64 and not fits:
             raise MemoryError(f"a copy of its weights needs {needed / 2**30:.1f} GiB")
         storages: dict[object, Tensor] = {}
@@ -127,7 +153,8 @@ class Isolation:
                 return tensor.detach().to(dtype, copy=True)
             storage = tensor.untyped_storage()
             if (key := (tensor.device, storage.data_ptr(), tensor.dtype)) not in storages:
-                storages[key] = tensor.new_empty(0).set_(storage).to(dtype, copy=True)
+                whole, is_weight = tensor.new_empty(0).set_(storage), type(tensor) is nn.Parameter
+                storages[key] = self._copy(key, whole, dtype, is_weight)
             offset = int(tensor.storage_offset())
             return storages[key].as_strided(tensor.shape, tensor.stride(), offset).detach()
 

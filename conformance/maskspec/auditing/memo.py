@@ -10,11 +10,11 @@ _BYTES_OF_A_KEY = 2000
 
 
 class Memo(Generic[T]):
-    """Drops what was used longest ago. The newest result stays, however large it is."""
+    """Drops what was used longest ago. Its largest result, such as logits, comes on top."""
 
     def __init__(self, most_bytes: int) -> None:
         self._kept: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
-        self._room = most_bytes
+        self._most_bytes, self._bytes, self._largest = most_bytes, 0, 0
 
     def get(self, key: Hashable) -> T | None:
         if (found := self._kept.get(key)) is None:
@@ -24,7 +24,12 @@ class Memo(Generic[T]):
 
     def keep(self, key: Hashable, result: T, size: int) -> None:
         """For a key that is not there yet."""
-        self._kept[key] = result, size + _BYTES_OF_A_KEY
-        self._room -= size + _BYTES_OF_A_KEY
-        while self._room < 0 and len(self._kept) > 1:
-            self._room += self._kept.popitem(last=False)[1][1]
+        size += _BYTES_OF_A_KEY
+        self._kept[key] = result, size
+        self._bytes, self._largest = self._bytes + size, max(self._largest, size)
+        while self._bytes > self._most_bytes + self._largest:
+            self._bytes -= self._kept.popitem(last=False)[1][1]
+
+    def clear(self) -> None:
+        self._kept.clear()
+        self._bytes = 0

@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from maskspec import progress
 from maskspec.arrays import Arrays, dtype_name, native, to_numpy
 from maskspec.auditing import private, rewrites
-from maskspec.auditing.conditions import COMPILED, EXTRA, FLOAT64, Conditions, named
+from maskspec.auditing.conditions import COMPILED, EXTRA, FLOAT64, GRADIENTS, Conditions, named
 from maskspec.auditing.devices import has_float64
 from maskspec.auditing.dry_run import DryRun
 from maskspec.auditing.isolation import Isolation
@@ -32,7 +34,7 @@ from maskspec_spec.models import Experiment
 from maskspec_spec.oracle import position_ids
 from maskspec_spec.streams import TIME
 
-_MEMO_BYTES = 2**28
+_MEMO_BYTES = 2**27
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,11 @@ class Model:
     def size(self) -> int:
         return sum(weight.numel() for weight in self.isolation.weights)
 
+    def is_worth_sparing(self, conditions: Conditions) -> bool:
+        return self.arrays == "torch" and COMPILED not in conditions and self.size > SMALL_MODEL
+
     def gains_from_dry_runs(self, conditions: Conditions) -> bool:
-        is_eager = self.arrays == "torch" and COMPILED not in conditions
-        return is_eager and self.size > SMALL_MODEL and self._first_tensor().is_cpu
+        return self.is_worth_sparing(conditions) and self._first_tensor().is_cpu
 
     def dry_run(self, inputs: Mapping[str, Any]) -> DryRun:
         return DryRun((inputs[name] for name in self.interface.streams), self.made_up)
@@ -132,6 +136,8 @@ class Model:
         state = [c for c in conditions if c.prepare or c == FLOAT64]
         if self.isolation.state == state and self.isolation.reset():
             return
+        if FLOAT64 in conditions:  # Its copy of the weights needs the room.
+            self.made_up.clear()
         try:
             with self.isolation.making_ready(state, FLOAT64 in conditions):
                 for condition in filter(lambda c: c.prepare, state):
@@ -170,6 +176,23 @@ class Model:
         within: AbstractContextManager[object] | None = None,
     ) -> Output:
         """Raises Violation if the model gives no usable output."""
+        run = partial(self._run, batch, conditions, seed, pieces, fresh, dry)
+        # What a backward pass would need takes more memory than all else, and none is made.
+        if GRADIENTS in conditions and within is None and self.is_worth_sparing(conditions):
+            with suppress(Violation):  # It may take a gradient of its own.
+                return run(saved_tensors_hooks(lambda _: None, _refuse_gradients))
+        return run(within or nullcontext())
+
+    def _run(
+        self,
+        batch: Batch,
+        conditions: Conditions,
+        seed: int,
+        pieces: Experiment | None,
+        fresh: bool,
+        dry: bool,
+        within: AbstractContextManager[object],
+    ) -> Output:
         self.before_call(f"a call of length {batch.length} ({named(conditions)})", batch.length)
         if fresh:
             self.make_ready(conditions)
@@ -178,7 +201,7 @@ class Model:
         with (
             self.calling(conditions, seed) as draws,
             self.dry_run(inputs).running() if dry else nullcontext(),
-            within or nullcontext(),
+            within,
         ):
             arrays = self.stepped(inputs, pieces) if pieces else self.invoke(batch, inputs)
         judged, width = self.judged(arrays, batch), len(self.interface.output_steps(batch.length))
@@ -256,6 +279,10 @@ def _blaming_the_model() -> Iterator[None]:
                 f"could not be run, since maskspec's own handling {describe_error(error)}"
             ) from error
         raise Violation(describe_error(error)) from error
+
+
+def _refuse_gradients(_: None) -> Tensor:
+    raise RuntimeError("nothing was saved for a backward pass")
 
 
 def _own_copy(array: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 from maskspec.arrays import dtype_name
 from maskspec.auditing import private
 from maskspec.auditing.conditions import COMPILED, FLOAT64, Conditions
+from maskspec.auditing.dispatched import operator_of
 from maskspec.auditing.model import Model
 from maskspec.auditing.rewrites import MEANS
 from maskspec_spec.batch import Batch
@@ -39,12 +40,9 @@ class Observation:
     compiled: bool = False
 
     def record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = func.overloadpacket.__name__.removesuffix("_")
-        if name == "embedding":
-            _check_ids(*args[:2])
-        result = func(*args, **kwargs)
+        name, result = operator_of(func).name, checking_ids(func, args, kwargs)
         self.compiled = self.compiled or private.inside_compiled()
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if operator_of(func).draws:
             self.draws.append((name, [arg.shape for arg in args if isinstance(arg, Tensor)]))
             is_sampler = name.removesuffix("_with_noise") in MEANS
             self.draws_follow_input = self.draws_follow_input or is_sampler or self._is_routed
@@ -76,11 +74,14 @@ def _holds_floats(value: Any) -> bool:
     return any(isinstance(part, Tensor) and part.is_floating_point() for part in parts)
 
 
-def _check_ids(table: Tensor, ids: Tensor) -> None:
+def checking_ids(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Refuse an index past an embedding, before a CUDA assertion can spoil the process."""
-    for end in map(int, ids.aminmax() if ids.numel() else ()):
-        if not 0 <= end < len(table):
-            raise IndexError(f"id {end} is past an embedding of {len(table)} rows")
+    if operator_of(func).name == "embedding":
+        table, ids = args[:2]
+        for end in map(int, ids.aminmax() if ids.numel() else ()):
+            if not 0 <= end < len(table):
+                raise IndexError(f"id {end} is past an embedding of {len(table)} rows")
+    return func(*args, **kwargs)
 
 
 def _constants(value: Any) -> list[int]:

@@ -34,11 +34,13 @@ def outcome_of(
     *,
     exact: bool = False,
     unsteady: bool = False,
+    regroups: bool = False,
 ) -> Finding:
     """Raises Violation if the model refuses a call, and NoEvidence if the calls cannot tell.
 
     `exact` says that a right model would repeat its output to the last bit, and `unsteady` that
-    equal calls have been seen to differ.
+    equal calls have been seen to differ. `regroups` says that every pair is covered round experts,
+    whose rounding changes with the steps that they are given.
     """
     require(experiment.judged.any(), NOTHING_JUDGED)
     first = calls.first(experiment.first, conditions)
@@ -76,11 +78,9 @@ def outcome_of(
             threshold = max(threshold, noise, floor_for(dtype, experiment))
         if gap.size > threshold:
             return "failed", "", replace(gap, threshold=threshold)
-    return (
-        _on_nan(calls, first, second, gap)
-        if gap.unreadable
-        else _within_rounding(calls, gap, dtype)
-    )
+    if gap.unreadable:
+        return _on_nan(calls, first, second, gap)
+    return ("held", "", None) if regroups else _within_rounding(calls, gap, dtype)
 
 
 def _is_reshaped(experiment: Experiment) -> bool:

@@ -15,6 +15,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+_WRAPPER = "compile_wrapper" if torch.__version__ >= "2.8" else "_fn"
+"""The function that torch.compile puts round the code that it is given."""
+
 
 def write_count(tensor: Tensor) -> int:
     """Rises with each in-place write."""
@@ -99,10 +102,9 @@ def is_composite(operation: Any) -> bool:
 
 def inside_compiled() -> bool:
     """Whether the running code was given to torch.compile, though it may be running eagerly."""
-    wrapper = "compile_wrapper" if torch.__version__ >= "2.8" else "_fn"
     frame = inspect.currentframe() if "torch._dynamo" in sys.modules else None
     while frame := frame and frame.f_back:
-        if frame.f_code.co_name == wrapper and frame.f_code.co_filename.endswith("eval_frame.py"):
+        if frame.f_code.co_name == _WRAPPER and frame.f_code.co_filename.endswith("eval_frame.py"):
             return True
     return False
 

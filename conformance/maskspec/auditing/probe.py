@@ -18,7 +18,7 @@ from maskspec.auditing.conditions import (
     Conditions,
 )
 from maskspec.auditing.model import Model
-from maskspec.auditing.observation import Observation
+from maskspec.auditing.observation import checking_ids
 from maskspec.auditing.outputs import as_tensor
 from maskspec_spec.batch import Batch
 from maskspec_spec.errors import SetupError
@@ -66,7 +66,7 @@ def probed(model: Model, mode: Condition, more: Sequence[int]) -> Probe:
         raise _never_ran(model, conditions, refusals)
     lengths = sorted(shapes)
     for length in (lengths[0] - 1, lengths[0] - 2, lengths[0] + 1):  # Two show any stride.
-        if length > 0 and len(shapes) < len(lengths) + 2:
+        if length > 0 and len(shapes) < len(lengths) + 2 and not _follows_its_input(shapes):
             with suppress(Violation):
                 shapes[length] = _shapes(model, conditions, length)
     model = lined_up(model, shapes, cache(partial(_width, model, conditions)))
@@ -95,6 +95,13 @@ def probed(model: Model, mode: Condition, more: Sequence[int]) -> Probe:
     usual = [n for n in lengths if n not in more or n in sum(_LADDERS, ())] or lengths[:1]
     model = replace(model, warm_up=_warm_up(model, conditions, usual[-1]))
     return Probe(model, usual, [length for length in lengths if length not in usual], notes, doubts)
+
+
+def _follows_its_input(shapes: Mapping[int, Shapes]) -> bool:
+    """Whether the output is as long as the input, at two neighbouring lengths among others."""
+    widths = {length: next(iter(found.values()))[1:2] for length, found in shapes.items()}
+    has_neighbours = any(length - 1 in widths for length in widths)
+    return has_neighbours and all(width == (length,) for length, width in widths.items())
 
 
 def _climbed(
@@ -167,7 +174,7 @@ def first_arrays(model: Model, conditions: Conditions, batch: Batch) -> dict[str
     for watched in (True, False):
         model.make_ready(conditions)
         inputs = model.inputs(batch, conditions)
-        guard = private.OperationMode(Observation().record) if watched else nullcontext()
+        guard = private.OperationMode(checking_ids) if watched else nullcontext()
         is_dry = watched and model.gains_from_dry_runs(conditions)
         try:
             with (

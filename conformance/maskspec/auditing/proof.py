@@ -9,11 +9,12 @@ from typing import Any
 
 from torch import nn
 
+from maskspec.auditing.alone import Mixes
 from maskspec.auditing.calls import Calls
 from maskspec.auditing.conditions import EXTRA, NO_GRADIENTS, Conditions, named
 from maskspec.auditing.model import Model
 from maskspec.auditing.schedule import Run
-from maskspec.auditing.stepwise import Mixes, check_stepwise
+from maskspec.auditing.stepwise import check_stepwise
 from maskspec.auditing.trace.shadows import Abstain
 from maskspec.auditing.traced_call import Traced, traced_call
 from maskspec.evidence import Evidence
@@ -37,10 +38,10 @@ def proofs(
     where: dict[str, Any] = {"condition": named(conditions), "place": place_of(case, conditions)}
     # These are extras: if they cannot be traced, a proof stands without them.
     is_extra = conditions[-1] in EXTRA or "sample" in tasks
-    if "sample" in tasks and (
-        model.bypassed.modules or any(e.place == where["place"] for e in earlier)
-    ):
+    if "sample" in tasks and any(e.place == where["place"] for e in earlier):
         return
+    if "sample" in tasks and "confirm" not in tasks and model.bypassed.modules:
+        return  # Each further shape would test the modules anew.
     plain, reason = None, "the trace could not rule a leak out"
     if _may_take_another_path(model, conditions, earlier):
         with suppress(Violation):
@@ -50,7 +51,7 @@ def proofs(
         isinstance(e.place, tuple) and e.place[:3] == where["place"][:3] for e in earlier
     )
     call = partial(traced_call, model, case, conditions, plain=plain, compares_operations=is_new)
-    trace = partial(_bypassing, model, conditions, call)
+    trace = partial(_bypassing, model, conditions, call, is_extra="sample" in tasks)
     try:
         found = dict.fromkeys(allowed, trace(reduce(and_, allowed.values())))
         if len(allowed) > 1 and any(each.suspects for each in found.values()):
@@ -70,7 +71,7 @@ def proofs(
             sampled = tuple(sorted({type(call.module).__name__ for call in traced.bypassed}))
             yield evidence(outcome="covered", sampled=sampled, draws=traced.draws)
         else:
-            yield evidence(outcome="proved")
+            yield evidence(outcome="proved", detail=traced.computation)
 
 
 def _may_take_another_path(
@@ -79,17 +80,22 @@ def _may_take_another_path(
     """Whether a traced call's values are compared with a plain call's, which needs both in full.
 
     Kernels are fused only without gradients. A model whose traces are dry is compared in this way
-    once, and elsewhere by its operations.
+    until one gives a proof, and from then on by its operations.
     """
     if NO_GRADIENTS not in conditions or model.arrays != "torch":
         return False
     if not model.gains_from_dry_runs(conditions):
         return True
-    return not any(each.outcome in ("proved", "covered", "unproved") for each in earlier)
+    outcomes = {each.outcome for each in earlier}
+    return "unproved" in outcomes or not outcomes & {"proved", "covered"}
 
 
 def _bypassing(
-    model: Model, conditions: Conditions, trace: Callable[[Dependency], Traced], allowed: Dependency
+    model: Model,
+    conditions: Conditions,
+    trace: Callable[[Dependency], Traced],
+    allowed: Dependency,
+    is_extra: bool,
 ) -> Traced:
     """Where the trace gives up inside a module, try again round it, and then round its parents.
 
@@ -102,7 +108,9 @@ def _bypassing(
         try:
             traced = trace(allowed)
             if traced.bypassed:
-                return replace(traced, draws=check_stepwise(model, traced.bypassed, conditions))
+                return replace(
+                    traced, draws=check_stepwise(model, traced.bypassed, conditions, is_extra)
+                )
             return traced
         except Violation as refusal:
             raise Abstain(f"it {refusal}") from refusal

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from maskspec.auditing.calls import Calls
 from maskspec.auditing.comparison import gap_between, least_effect, moved_outputs
 from maskspec.auditing.conditions import COMPILED, JITTERED, NO_DROPOUT, Conditions
 from maskspec.auditing.model import Model
@@ -35,6 +36,30 @@ def _moves_an_output(model: Model, case: ModelCase, conditions: Conditions, name
         gap = gap_between(model, first, second, edit)
         return gap.size > least_effect(first.dtypes.get(gap.path, ""))
     return False
+
+
+def reaches_back(calls: Calls, run: Run) -> dict[str, Reach] | None:
+    """Change only the first step of one row. None unless that moves the first and last outputs.
+
+    Where a proof limits how far ahead an output reads, no other edit could then add anything.
+    """
+    case, conditions, _ = run
+    interface, found = case.interface, {}
+    if any(stream.see not in ("upto", "before") for stream in interface.streams.values()):
+        return None
+    batch = case.batch if len(case.batch.valid) == 1 else case.batch.with_rows(slice(1))
+    try:
+        first = calls.first(batch, conditions)
+        for name, stream in interface.streams.items():
+            second = calls.run(case.redraw(batch, {name: batch.steps == 0}), conditions)
+            moved = case.output_steps[moved_outputs(first, second).any(axis=0)].tolist()
+            may_move = case.output_steps[case.output_steps >= (stream.see == "before")].tolist()
+            if first.torch_draws or not moved or moved != may_move:
+                return None
+            found[name] = Reach(batch.length, True, back=moved[-1], ahead=-moved[0])
+    except Violation:
+        return None
+    return found
 
 
 def reaches(model: Model, run: Run, one_row: bool) -> dict[str, Reach]:

@@ -25,8 +25,13 @@ Task = Literal[
     "confirm",  # Make an edit even where there is a proof, since the trace runs other kernels.
     "compare",  # Run the experiments that change a call's shape or order.
     "compare layout",  # Only those about pads, documents and caches.
+    "briefly",  # Make each kind of change once.
+    "unless held",  # Confirm and compare only what did not hold in this mode at this length.
+    "unless repeated",  # Nor compare a computation that an earlier trace shows to have been run.
+    "only through other calls",  # What is then left: a cache's calls, and repeated ones.
     "sweep",  # Try every cut that no proof covers, and not just a few.
     "sweep each layout",  # The same, and again with pads, with documents, and with both.
+    "sweep if suspected",  # Only where the last condition alone is what leaves a trace in doubt.
     "sample",  # Try one cut. The model may refuse the batch, which is drawn at random.
 ]
 Run = tuple[ModelCase, Conditions, frozenset[Task]]
@@ -36,7 +41,10 @@ SMALL_MODEL = 300_000
 LARGE_MODEL = 20_000_000
 """Past this many parameters, comparisons are made in fewer places."""
 _SHORT = 12
+_MIDDLING = 64
 _LONG = 256
+_SINGLE_STEPS = 80
+"""Past the 64 that a cache's buffer often holds."""
 _RANDOM_BATCHES = 8
 _PEAKED_BATCHES = 5
 """A weak fill shows only where all of a query's scores are low, which one batch may lack."""
@@ -72,7 +80,10 @@ def schedule(
         for path in sorted(paths, key=lambda path: path not in main):
             # Where a layout is not traced, nothing could spare it a sweep.
             traced = every if is_first or path in main or not large else every[:1]
-            edges += _unaltered(path, main, traced, lengths.index(length), costly)
+            if costly:
+                edges += _sparingly(path, main, traced, lengths, interface)
+            else:
+                edges += _unaltered(path, main, traced, is_first)
             each_layout = not large and length < _LONG
             edges += _edges(
                 (*path, *jittered), traced, "sweep each layout" if each_layout else "sweep"
@@ -86,18 +97,20 @@ def schedule(
         ):
             for path in paths if is_first and length < _LONG else main:
                 edges += _edges((*path, extra), every[:1] if large else every, "trace")
+                widened = (*path, FLOAT64, NO_DROPOUT, *jittered, extra)
+                edges += _edges(widened, every[:1], "sweep if suspected")
         for path in (paths if is_first else main) if compiled else ():
             edges += _edges((*path, COMPILED), every, "trace", "sweep")
         if is_first:
             edges += _at_random(
                 main, every[0], [(*p, *jittered) for p in main if p in drawing], costly
             )
-        if is_first and length <= _LONG // 4:
+        if is_first and length <= _MIDDLING:
             edges += _edges(main[0], [{**every[-1], "rows": MOST_ROWS}], "trace", "sample")
     for length in more_lengths:
-        edges += _edges(
-            main[0], layouts(interface, length)[:1], "trace", "confirm", "compare", steps=12
-        )
+        tasks: list[Task] = ["trace", "confirm", "compare"]
+        tasks += ["briefly"] if costly else []
+        edges += _edges(main[0], layouts(interface, length)[:1], *tasks, steps=12)
     if interface.example_shape:
         rows, steps = interface.example_shape
         length = steps if steps and steps in (*lengths, *more_lengths) else lengths[0]
@@ -125,26 +138,48 @@ def _edges(
 
 
 def _unaltered(
-    path: Conditions, main: Sequence[Conditions], every: Sequence[Edge], rank: int, costly: bool
+    path: Conditions, main: Sequence[Conditions], every: Sequence[Edge], is_first: bool
 ) -> list[Edge]:
-    """The model as it is, traced on every path. `rank` counts the lengths before this one."""
+    """The model as it is, traced on every path."""
+    if path == main[0]:  # A cache takes its long run of single steps.
+        return _edges(path, every, "trace", "confirm", "compare", steps=300)
+    if is_first or path in main:
+        return _edges(path, every, "trace", "confirm", "compare")
+    return _edges(path, every, "trace", "confirm")
+
+
+def _sparingly(
+    path: Conditions,
+    main: Sequence[Conditions],
+    every: Sequence[Edge],
+    lengths: Sequence[int],
+    interface: Interface,
+) -> list[Edge]:
+    """The same for a costly model: traced everywhere, and really run where that shows most."""
     leads, (plain, *others) = path == main[0], every
-    if not costly:
-        if leads:  # A cache takes its long run of single steps.
-            return _edges(path, every, "trace", "confirm", "compare", steps=300)
-        if rank == 0 or path in main:
-            return _edges(path, every, "trace", "confirm", "compare")
-        return _edges(path, every, "trace", "confirm")
-    if leads and rank <= 1:
-        compared = _edges(path, [plain], "trace", "confirm", "compare", steps=80)
-        return compared + _edges(path, others, "trace", "confirm", "compare layout", steps=80)
-    if leads:
-        return _edges(path, [plain], "trace", "confirm", "compare") + _edges(path, others, "trace")
-    if rank == 0:
-        confirming: list[Task] = ["confirm"] if path in main or plain["length"] < _LONG else []
-        compared = _edges(path, [plain], "trace", *confirming, "compare")
-        return compared + _edges(path, others, "trace", "compare layout")
-    return _edges(path, every, "trace")
+    length = plain["length"]
+    rank, is_long = lengths.index(length), length >= _LONG
+    if rank and not leads:
+        return _edges(path, every, "trace")
+    manner: list[Task] = [] if leads and length < _MIDDLING else ["briefly"]
+    manner += [] if leads else ["unless repeated"]
+    # Comparing calls of other shapes tries the real kernels too, if less finely than an edit.
+    confirms = (path in main or not is_long) and (rank == 0 or length == lengths[-1])
+    tasks: list[Task] = ["trace", "compare", *manner]
+    tasks += ["confirm"] if confirms else []
+    # The long run of single steps is made once, and with pads if `step` takes them.
+    steps = _SINGLE_STEPS if leads and rank <= 1 else 3
+    has_padded_run = bool(interface.step_takes and interface.padded_axes)
+    plain_steps = 3 if has_padded_run and length >= _MIDDLING else steps
+    edges = []
+    if is_long and path in main:  # One row costs half as much, if the model takes it.
+        edges += _edges(path, [{**plain, "rows": 1}], *tasks, "sample", steps=plain_steps)
+        tasks.append("unless held")
+    edges += _edges(path, [plain], *tasks, steps=plain_steps)
+    if rank > 1:
+        return edges + _edges(path, others, "trace")
+    manner += ["confirm"] if leads and rank == 0 else []
+    return edges + _edges(path, others, "trace", "compare layout", *manner, steps=steps)
 
 
 def _in_float64(
@@ -161,9 +196,8 @@ def _in_float64(
     leads = path == main[0]
     if (leads and is_first) or (not large and (leads or is_first)):
         if large:
-            return _edges(conditions, every[:1], "compare") + _edges(
-                conditions, every[1:], "compare layout"
-            )
+            plain = _edges(conditions, every[:1], "compare", "briefly")
+            return plain + _edges(conditions, every[1:], "compare layout", "briefly")
         tasks.append("compare")
     return _edges(conditions, every, *tasks)
 
@@ -189,6 +223,7 @@ def _at_random(
     if not costly:
         edges += [edge for path in main for edge in _edges(path, [one_row] * 3, "trace", "sample")]
         return edges + _edges(main[0], [{}] * _RANDOM_BATCHES, "sample", "compare", steps=24)
-    edges += [edge for path in main for edge in _edges(path, [one_row], "trace", "sample")]
-    batches: list[Edge] = [{"rows": plain["rows"]} if plain["length"] >= _LONG else {}] * 2
-    return edges + _edges(main[0], batches, "trace", "sample", "compare", steps=24)
+    if plain["length"] < _LONG:  # A longer row is run alone anyway.
+        edges += [edge for path in main for edge in _edges(path, [one_row], "trace", "sample")]
+    batches: list[Edge] = [{"rows": plain["rows"]} if plain["length"] >= _LONG else {}]
+    return edges + _edges(main[0], batches, "trace", "sample", "compare", "briefly")

@@ -21,6 +21,8 @@ _MOST_ITEMS = 10_000
 _LARGEST_ARRAY = 2**20
 _MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
 _SEQUENCES = (list, deque, set)
+_ATOMS = {int, float, bool, str, type(None)}
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"}
 
 
 class Snapshot:
@@ -44,10 +46,10 @@ class Snapshot:
                 self._keep(vars(module), _DEPTH)
 
     def _keep(self, value: Any, depth: int) -> None:
-        if id(value) in self._seen or not depth:
+        if type(value) in _ATOMS or id(value) in self._seen or not depth:
             return
         inside: Iterable[Any] = ()
-        if type(value) in (*_MAPPINGS, *_SEQUENCES):
+        if type(value) in _MAPPINGS or type(value) in _SEQUENCES:
             if type(value) in _MAPPINGS:
                 self._mappings.append((value, dict(value)))
                 inside = value.values()
@@ -66,7 +68,7 @@ class Snapshot:
         else:
             return
         self._seen.add(id(value))
-        for part in islice(inside, _MOST_ITEMS):
+        for part in islice(inside, _MOST_ITEMS) if inside else ():
             self._keep(part, depth - 1)
 
     def restore(self) -> None:
@@ -75,6 +77,8 @@ class Snapshot:
         for array, values in self._arrays:
             np.copyto(array, values)
         for mapping, saved in self._mappings:
+            if not mapping and not saved:  # As most of a module's hooks are.
+                continue
             if len(mapping) != len(saved) or not all(map(is_, mapping.values(), saved.values())):
                 mapping.clear()
                 mapping.update(saved)
@@ -96,7 +100,7 @@ class Snapshot:
                     return value
             return stand_in(value) if isinstance(value, Tensor) else value
 
-        items = [(live, saved.items()) for live, saved in self._mappings]
+        items = [(live, saved.items()) for live, saved in self._mappings if saved]
         lists = [(live, enumerate(old)) for live, old in self._sequences if type(live) is not set]
         for container, pairs in (*items, *lists):
             for key, value in pairs:
@@ -129,7 +133,7 @@ def _is_plain_object(value: object) -> bool:
     if isinstance(value, SimpleNamespace | Namespace):
         return True
     package = type(value).__module__.partition(".")[0]
-    is_own = package == "__main__" or package not in (*sys.stdlib_module_names, "torch", "numpy")
+    is_own = package == "__main__" or package not in _LIBRARIES
     return (
         is_own and hasattr(value, "__dict__") and not isinstance(value, nn.Module | Tensor | type)
     )

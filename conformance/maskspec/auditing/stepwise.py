@@ -4,48 +4,49 @@ Each step gets a different half of the edits. For any two steps, some edit then 
 and leaves the second, whose output must not move. Twelve edits serve 924 steps.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import combinations, count, islice, product
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations, count, islice
 from math import comb
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from maskspec import progress
 from maskspec.arrays import dtype_name, to_numpy
 from maskspec.auditing import private
+from maskspec.auditing.alone import Edit, Mixes, outputs_alone
 from maskspec.auditing.conditions import (
     EXTRA,
-    FLOAT64,
     JITTERED,
     JITTERED_BACK,
     STEADY_DRAWS,
     Conditions,
     scaled,
 )
+from maskspec.auditing.dispatched import Dispatched
 from maskspec.auditing.model import Model
 from maskspec.auditing.schedule import SMALL_MODEL
 from maskspec.auditing.snapshot import Snapshot
-from maskspec.auditing.trace.bypass import ModuleCall, step_axes
-from maskspec.auditing.trace.shadows import Abstain
-from maskspec.targets import describe_error
+from maskspec.auditing.trace.bypass import ModuleCall
 from maskspec_spec.floats import Array, Bools
-from maskspec_spec.tolerance import JITTER, SCALES, regrouping_error
+from maskspec_spec.tolerance import SCALES, regrouping_error
 
-Edit = tuple[Bools, int | None]
-"""The steps that change, and the step whose values they all take. None for new values."""
-
-_OUTLIER = 8
+_MOST_COMPARED = 2
+"""If layers all differ, comparing each with every other would cost more than testing them."""
 
 
-class Mixes(Abstain):
-    """A bypassed module is not step-wise, or could not be shown to be."""
+@dataclass(frozen=True)
+class _Behaviour:
+    """What a module does on one input. Two that agree in it are taken for one function."""
 
-    def __init__(self, call: ModuleCall, why: str, moved: Sequence[int] = ()) -> None:
-        super().__init__(f"{type(call.module).__name__} {why}")
-        self.call, self.moved = call, moved
+    settings: object
+    """The numbers and flags that it holds, its mode aside."""
+    outputs: list[int]
+    """A hash of each."""
+    operations: list[object]
 
 
 def separating_edits(steps: int) -> Bools:
@@ -58,48 +59,92 @@ def separating_edits(steps: int) -> Bools:
     return chosen[:, np.random.default_rng(0).permutation(steps)]
 
 
+def _covering_edits(steps: int) -> list[Edit]:
+    return [Edit(changed, seed=seed) for seed, changed in enumerate(separating_edits(steps))]
+
+
 def _crowding_edits(steps: int) -> list[Edit]:
     """Most steps become one, and crowd others out of its experts if capacity is limited."""
     step, last = np.arange(steps), steps - 1
-    return [(step < last - steps // 16, last), (step > steps // 16, 0), (step < last, last)]
+    crowds = [(step < last - steps // 16, last), (step > steps // 16, 0), (step < last, last)]
+    return [Edit(changed, source, noise=0) for changed, source in crowds]
 
 
-def check_stepwise(model: Model, calls: Sequence[ModuleCall], conditions: Conditions) -> bool:
-    """Raises Mixes. Returns whether any of the modules draws random numbers."""
+def check_stepwise(
+    model: Model, calls: Sequence[ModuleCall], conditions: Conditions, briefly: bool
+) -> bool:
+    """Raises Mixes. Returns whether any of the modules draws random numbers.
+
+    Layers and modes mostly run one function, so one that behaves as a tested one is not tested.
+    """
     model.make_ready(conditions)
     for call in calls:
         if Snapshot(call.module.modules()).summary() != call.state:
             raise Mixes(call, "is changed by the call that it is part of")
-    jittered, draws, fresh = (*conditions, JITTERED), False, []
+    draws = False
     for call in calls:
-        alike = model.bypassed.tested.setdefault(_kind_of(call, conditions), [])
-        # One that gives just what an earlier call gave is the same function, in another mode.
-        if not any(digest and _digest(model, other, jittered) == digest for other, digest in alike):
-            covering: list[Edit] = [(steps, None) for steps in separating_edits(call.steps)]
-            largest, drew = _tested(
-                model, call, jittered, [*_crowding_edits(call.steps), *covering]
-            )
-            is_exact = not largest and model.size > SMALL_MODEL
-            digest = None if drew else _digest(model, call, jittered)
-            fresh.append((call, covering[:1] if is_exact else covering, largest, digest))
-            draws = draws or drew
-    # A leak as small as rounding shows in float64, to which autocast does not apply.
-    # Larger weights set off what guards against large values.
-    ways = [] if conditions[-1] in EXTRA else [(JITTERED_BACK,), (JITTERED, scaled(SCALES[-1]))]
-    for way, (call, edits, largest, _) in product(ways, fresh):
-        try:
-            tried = edits if way == ways[0] else edits[:1]
-            _tested(model, call, (*conditions, *way), tried, in_float64=True)
-        except Mixes as mixes:
-            if len(mixes.moved) or largest:
-                raise
-    for call, _, _, digest in fresh:
-        model.bypassed.tested[_kind_of(call, conditions)].append((call, digest))
+        tested = model.bypassed.tested.setdefault((_kind_of(call, conditions), briefly), [])
+        draws = _check_one(model, call, conditions, tested, briefly) or draws
     return draws
 
 
+def _check_one(
+    model: Model, call: ModuleCall, conditions: Conditions, tested: list[Any], briefly: bool
+) -> bool:
+    """`tested` holds the calls of this kind that passed, each with its ways to behave."""
+    jittered = (*conditions, JITTERED)
+    for other, varied, behaviours in tested[-_MOST_COMPARED:]:
+        behaviour = _behaviour(model, other, jittered, call.module, crowded=True)
+        if behaviour in behaviours:
+            return False
+        # Other operations may give the very same outputs, as those for a backward pass do.
+        if _agree(behaviour, behaviours[0]) and _agree(
+            _behaviour(model, other, jittered, call.module, crowded=False), varied
+        ):
+            if not briefly:
+                _test_in_float64(model, call, conditions, rounds=False)
+            behaviours.append(behaviour)
+            return False
+    edits = [*_crowding_edits(call.steps), *_covering_edits(call.steps)]
+    largest, draws = _tested(model, call, jittered, edits)
+    if not briefly:
+        _test_in_float64(model, call, conditions, rounds=bool(largest))
+    if not draws:
+        varied, crowded = (_behaviour(model, call, jittered, call.module, c) for c in (False, True))
+        tested += [(call, varied, [crowded])] if crowded else []
+    return draws
+
+
+def _agree(one: _Behaviour | None, other: _Behaviour | None) -> bool:
+    if one is None or other is None:
+        return False
+    return (one.settings, one.outputs) == (other.settings, other.outputs)
+
+
+def _test_in_float64(model: Model, call: ModuleCall, conditions: Conditions, rounds: bool) -> None:
+    """A leak as small as rounding shows here, and larger weights set off guards on large values.
+
+    `rounds` says that unedited steps were seen to move at all.
+    """
+    if conditions[-1] in EXTRA and _names(model, call, conditions[:-1]) == _names(
+        model, call, conditions
+    ):
+        return
+    covering = _covering_edits(call.steps)
+    ways = {
+        (JITTERED_BACK,): covering if rounds or model.size <= SMALL_MODEL else covering[:1],
+        (JITTERED, scaled(SCALES[-1])): covering[:1],
+    }
+    for way, edits in ways.items():
+        try:
+            _tested(model, call, (*conditions, *way), edits, in_float64=True)
+        except Mixes as mixes:
+            if len(mixes.moved) or rounds:
+                raise
+
+
 def _kind_of(call: ModuleCall, conditions: Conditions) -> object:
-    """The module, the shapes of its arguments, and the values of those that are constants."""
+    """The module's class, the shapes of its arguments, and the values of constant ones."""
 
     def described(place: int, value: Any) -> object:
         if not isinstance(value, Tensor):
@@ -108,16 +153,43 @@ def _kind_of(call: ModuleCall, conditions: Conditions) -> object:
         return value.shape, value.dtype, is_fixed and hash(to_numpy(value).tobytes())
 
     described_arguments = (described(*pair) for pair in enumerate(call.arguments))
-    return call.module, conditions[2:], *described_arguments
+    return type(call.module), conditions[2:], *described_arguments
 
 
-def _digest(model: Model, call: ModuleCall, conditions: Conditions) -> object:
-    """Of its outputs when all steps differ, and when they crowd. None if it draws numbers."""
-    edits: list[Edit] = [(np.ones(call.steps, bool), None), _crowding_edits(call.steps)[-1]]
-    answers = [_outputs(model, call, conditions, edit) for edit in edits]
-    if any(drew for _, drew in answers):
-        return None
-    return [hash(to_numpy(each).tobytes()) for outputs, _ in answers for each in outputs]
+def _behaviour(
+    model: Model, call: ModuleCall, conditions: Conditions, module: nn.Module, crowded: bool
+) -> _Behaviour | None:
+    """Of `module`, with the call's matrices, on steps that all differ. None if it draws numbers."""
+    operations: list[object] = []
+
+    def record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dispatched = Dispatched(func, args, kwargs)
+        if not dispatched.operator.is_view:  # Gradients add views, and their strides show anyway.
+            operations.append(dispatched.signature)
+        return dispatched.run()
+
+    edit = Edit(np.ones(call.steps, bool))
+    if crowded:  # Three steps in four go to the same experts, and the rest reach the others.
+        edit = Edit(np.arange(call.steps) % 4 > 0, source=0, noise=0.05)
+    outputs, draws = outputs_alone(
+        model, call, conditions, edit, stand_in=module, within=private.OperationMode(record)
+    )
+    held = Snapshot(module.modules()).summary(tensors=False)
+    settings = [(name, value) for name, value in held if name != "training"]
+    hashes = [hash(to_numpy(output).tobytes()) for output in outputs]
+    return None if draws else _Behaviour(settings, hashes, operations)
+
+
+def _names(model: Model, call: ModuleCall, conditions: Conditions) -> Counter[object]:
+    """How often each function is called. Autocast's own casts are not among them."""
+    names: Counter[object] = Counter()
+
+    def record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        names[getattr(func, "__name__", "")] += 1
+        return func(*args, **kwargs)
+
+    outputs_alone(model, call, (*conditions, JITTERED), None, within=private.FunctionMode(record))
+    return names
 
 
 def _tested(
@@ -128,17 +200,17 @@ def _tested(
     in_float64: bool = False,
 ) -> tuple[float, bool]:
     """The most that an unedited step moves, and whether the module draws random numbers."""
-    base, draws = _outputs(model, call, conditions, None, in_float64)
+    base, draws = outputs_alone(model, call, conditions, None, in_float64=in_float64)
     if draws:  # Dropout inside an expert draws as many numbers as the expert has steps.
         conditions = (*conditions, STEADY_DRAWS)
-        base, _ = _outputs(model, call, conditions, None, in_float64)
+        base, _ = outputs_alone(model, call, conditions, None, in_float64=in_float64)
     largest, is_autocast = 0.0, bool(set(conditions) & set(EXTRA))
-    for number, edit in enumerate(edits):
-        outputs, _ = _outputs(model, call, conditions, edit, in_float64, seed=number)
+    for edit in edits:
+        outputs, _ = outputs_alone(model, call, conditions, edit, in_float64=in_float64)
         if [each.shape for each in outputs] != [each.shape for each in base] or not base:
             raise Mixes(call, "has no output of one shape for each step")
         for before, after in zip(base, outputs, strict=True):
-            moved, precision = _movement(before, after) * ~edit[0], dtype_name(before.dtype)
+            moved, precision = _movement(before, after) * ~edit.steps, dtype_name(before.dtype)
             if precision == "float32":
                 precision = (
                     "bfloat16" if is_autocast else private.product_precision(before.device.type)
@@ -155,59 +227,3 @@ def _movement(before: Tensor, after: Tensor) -> Array:
     change = (before.to(wide) - after.to(wide)).abs().masked_fill(before == after, 0).amax(1)
     size = before.to(wide).abs().nan_to_num(torch.nan, 0).amax(1)
     return np.asarray((change / size.clamp(min=torch.finfo(wide).tiny)).numpy(force=True))
-
-
-def _outputs(
-    model: Model,
-    call: ModuleCall,
-    conditions: Conditions,
-    edit: Edit | None,
-    in_float64: bool = False,
-    seed: int = 0,
-) -> tuple[list[Tensor], bool]:
-    """Each output that has steps, as (steps, features), and whether the call drew numbers."""
-    model.before_call(f"a call of {type(call.module).__name__} alone", call.steps)
-    model.make_ready(conditions)
-    arguments = list(_edited(call, edit, seed))
-    for place in call.weights:  # As a gate that its parent holds is.
-        if (weight := arguments[place]).is_floating_point():
-            is_still = (weight == 0) | (weight.min() == weight.max())
-            arguments[place] = weight + is_still * (-JITTER if in_float64 else JITTER)
-    if in_float64:  # The condition widens each weight as it is used, so the model is not copied.
-        conditions = (*conditions, FLOAT64)
-        for place in call.by_step:
-            if arguments[place].is_floating_point():
-                arguments[place] = arguments[place].double()
-    args, kwargs = call.rebuild(arguments)
-    try:
-        with model.calling(conditions, 0) as draws, progress.running_the_subject():
-            output = call.module.forward(*args, **kwargs)
-    except Exception as error:
-        raise Mixes(call, f"{describe_error(error)} when called alone") from error
-    leaves = [leaf for leaf in private.flattened(output)[0] if step_axes(leaf, call.steps)]
-    return [leaf.detach().reshape(call.steps, -1).clone() for leaf in leaves], any(draws)
-
-
-def _edited(call: ModuleCall, edit: Edit | None, seed: int) -> Iterator[Any]:
-    """Edited steps take another step's values in every argument, with noise on the first."""
-    changed, source = edit or (np.zeros(call.steps, bool), 0)
-    random = np.random.default_rng(seed)
-    others = random.integers(call.steps, size=call.steps) if source is None else source
-    taken = torch.from_numpy(np.where(changed, others, np.arange(call.steps)))
-    is_first = True
-    for place, value in enumerate(call.arguments):
-        if place not in call.by_step:
-            yield value.clone() if type(value) is Tensor else value
-            continue
-        steps = value.reshape(call.steps, -1)[taken.to(value.device)]
-        if is_first and source is not None and value.is_floating_point():
-            # They then outscore the step that they copy.
-            steps = steps * torch.from_numpy(1 + changed[:, None]).to(steps)
-        elif is_first and value.is_floating_point():
-            sizes = changed * np.where(random.random(call.steps) < 0.05, _OUTLIER, 1)
-            factors = np.outer(sizes, random.standard_normal(steps.shape[1]))
-            steps = (
-                steps + torch.from_numpy(factors.astype(np.float32)).to(steps) * steps.abs().mean()
-            )
-        is_first = is_first and not value.is_floating_point()
-        yield steps.view(value.shape)

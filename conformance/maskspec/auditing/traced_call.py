@@ -32,6 +32,8 @@ class Traced:
     """The calls that were not traced, but taken to be step-wise."""
     draws: bool = False
     """Whether those draw random numbers."""
+    computation: object = None
+    """Equal for two calls that run the same operations on the same constants."""
 
 
 def traced_call(
@@ -114,7 +116,7 @@ def traced_call(
     suspects = tuple(np.flatnonzero((doubtful & case.real).any(axis=0)).tolist())
     if suspects and dry:  # A made-up NaN may have spoilt a constant.
         return in_full()
-    return Traced(suspects, tracer.bypassed_calls)
+    return Traced(suspects, tracer.bypassed_calls, computation=tracer.computation(arrays.values()))
 
 
 def _runs_the_same(

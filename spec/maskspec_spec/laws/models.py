@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -128,8 +129,10 @@ def ignores_pads(case: ModelCase) -> Iterator[Experiment]:
             yield Experiment(batch, alone, judged, change, optional=True)
     if batch.valid.all() or batch.segment_ids.any():  # model.documents runs each document alone.
         return
-    for row in np.flatnonzero(batch.valid.any(axis=1)).tolist():
-        yield from _with_other_pads(case, row, np.flatnonzero(batch.valid[row]))
+    rows = np.flatnonzero(batch.valid.any(axis=1)).tolist()
+    for row in rows:
+        changes = _with_other_pads(case, row, np.flatnonzero(batch.valid[row]))
+        yield from islice(changes, 1) if case.brief and row != rows[-1] else changes
     others = ~case.in_row(len(batch.valid) - 1)
     emptied, change = replace(batch, valid=batch.valid & others), "the last row is all pads"
     yield Experiment(batch, emptied, case.real & others, change, optional=True, must_be_finite=True)
@@ -212,10 +215,8 @@ def cached_equals_full(case: ModelCase) -> Iterator[Experiment]:
     count = len(bounds) - 1
     if count < 2:
         raise Unsure("every output may read later steps, so step's pieces cannot be compared")
-    singles, half = min(case.single_steps, count - 1), count // 2
-    small = (2, 3, 2, 4, 1) if count >= 12 else (2,) * half
     whole = frozenset(n for n, s in interface.streams.items() if (s.see, s.axis) == ("all", TIME))
-    for last_pieces in dict.fromkeys([(1,) * singles, small, (count - 1,), (2, count - half - 2)]):
+    for last_pieces in dict.fromkeys(_last_pieces(case, count)):
         ends = np.cumsum([0, count - sum(last_pieces), *last_pieces])
         if min(last_pieces) >= 0 and ends[1] >= 0:
             splits = tuple(np.diff(np.unique(bounds[ends])).tolist())
@@ -226,6 +227,16 @@ def cached_equals_full(case: ModelCase) -> Iterator[Experiment]:
             yield replace(
                 experiment, alternative=replace(experiment, uncut=whole) if whole else None
             )
+
+
+def _last_pieces(case: ModelCase, count: int) -> list[tuple[int, ...]]:
+    """Ways to end a run of `count` steps. One first piece takes all the steps before."""
+    singles, half = (1,) * min(case.single_steps, count - 1), count // 2
+    small = (2, 3, 2, 4, 1) if count >= 12 else (2,) * half
+    if case.brief and count >= 6:
+        mixed = (2, 3, 2, 4, *singles) if count > 12 + len(singles) else (2, 1, 1)
+        return [mixed, (count - 1,)]
+    return [singles, small, (count - 1,), (2, count - half - 2)]
 
 
 def _places_to_split(case: ModelCase) -> Array:
@@ -249,13 +260,15 @@ def forgets_earlier_calls(case: ModelCase) -> Iterator[Experiment]:
     require(not case.training, "in training, running statistics and codebooks are meant to move")
     batch, other = case.batch, case.redraw(case.batch, case.cells(True, True))
     change = "the call is repeated after another"
-    yield Experiment(batch, batch, case.real, change, after=(batch, other))
+    earlier = (other,) if case.brief else (batch, other)
+    yield Experiment(batch, batch, case.real, change, after=earlier)
     # A table that a long call has grown may be kept only while later calls are long too.
     nearly = (
         [batch.length - 4] if batch.length > 300 and case.interface.allows(batch.length - 4) else []
     )
     for length in [*_shorter(case)[-2:][:1], *nearly] if batch.is_plain else ():
-        short = replace(case, batch=other.with_steps(slice(length)))
+        # Not part of `other`, which may be one token throughout, and so hide a wrong position.
+        short = replace(case, batch=batch.with_steps(slice(-length, None)))
         change = f"it follows a call of length {length}"
         yield Experiment(batch, batch, case.real, change, after=(short.batch,), optional=True)
         change = f"it follows a call of length {batch.length}"

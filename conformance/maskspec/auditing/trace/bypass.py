@@ -34,8 +34,8 @@ class Bypassed:
     modules: set[nn.Module] = field(default_factory=set)
     mixing: set[type] = field(default_factory=set)
     """The kinds that were tried, and are not step-wise."""
-    tested: dict[object, list[tuple["ModuleCall", object]]] = field(default_factory=dict)
-    """For each kind of call that kept steps apart, its inputs and a digest of what it gave."""
+    tested: dict[object, list[Any]] = field(default_factory=dict)
+    """For each kind of call that kept steps apart, its inputs and how the module behaved."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,15 +4,17 @@ Layers repeat, and so do traces. An operation that is given what an earlier one 
 one's labels, and its rule does not run again.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from maskspec.auditing import private
-from maskspec.auditing.dispatched import Dispatched
+from maskspec.auditing.dispatched import Dispatched, tensors_in
 from maskspec.auditing.dry_run import DryRun
 from maskspec.auditing.memo import Memo
 from maskspec.auditing.trace import elementwise, mixing  # noqa: F401  (they fill RULES)
@@ -38,7 +40,7 @@ _BOUNDED = ("sigmoid", "tanh", "clamp", "clamp_max", "minimum", "nan_to_num", "r
 _READ_THE_SIGN_OF_ZERO = ("copysign", "signbit", "atan2", "angle")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Labelled:
     """All that labelling one operation did."""
 
@@ -50,11 +52,18 @@ class Labelled:
     extremes: bool
 
 
-@dataclass(frozen=True)
 class Labeller:
-    shadows: Shadows
-    memo: Memo[Labelled]
-    dry: DryRun | None
+    def __init__(self, shadows: Shadows, memo: Memo[Labelled], dry: DryRun | None) -> None:
+        self.shadows, self.memo, self.dry = shadows, memo, dry
+        self.steps: list[object] = []
+        """Each operation so far, with the numbers of the storages that it read and wrote."""
+        self._numbers: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
+        self._unused_numbers = count()
+
+    def numbered(self, values: Iterable[Any]) -> list[int]:
+        """Storages are numbered in the order in which they are first seen."""
+        storages = (tensor.untyped_storage() for tensor in tensors_in(values))
+        return [self._numbers.setdefault(each, next(self._unused_numbers)) for each in storages]
 
     def result(self, call: Dispatched, constants: Hashable = None) -> Any:
         """Without labels."""
@@ -76,8 +85,13 @@ class Labeller:
             return NotImplemented if call.operator.may_copy else call.run()
         key = self._key(call)
         if key is not None and (known := self.memo.get(key)):
-            return self._as_before(call, known)
-        return self._by_its_rule(call, key)
+            result = self._as_before(call, known)
+        else:
+            result = self._by_its_rule(call, key)
+            known = self.memo.get(key)
+        if result is not NotImplemented:
+            self.steps.append((known or object(), self.numbered([call.tensors, result])))
+        return result
 
     def _key(self, call: Dispatched) -> Hashable:
         """Everything that a rule can read. None if that cannot be told."""
@@ -87,7 +101,7 @@ class Labeller:
         contents = [shadows.contents(tensor) for tensor in call.tensors]
         if None in contents:
             return None
-        return call.signature(), shadows.top, shadows.extremes, *contents
+        return call.signature, shadows.top, shadows.extremes, *contents
 
     def _as_before(self, call: Dispatched, known: Labelled) -> Any:
         result = self.result(call, known.constants)

@@ -1,10 +1,10 @@
 """Running a call under the rules. Whatever they do not cover ends the attempt."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 import numpy as np
@@ -21,6 +21,8 @@ from maskspec.auditing.trace.labelling import Labelled, Labeller
 from maskspec.auditing.trace.shadows import WEIGHT, Abstain, Shadows
 from maskspec.targets import calling_line
 from maskspec_spec.floats import Array
+
+T = TypeVar("T")
 
 _LEAVE_TORCH = frozenset(
     {"numpy", "tolist", "item", "__array__", "__dlpack__", "__cuda_array_interface__"}
@@ -79,6 +81,12 @@ class Tracer:
         latest, earliest = shadow.expand(2, *output.shape[:axes]).long().numpy(force=True)
         return self.shadows.top - earliest, latest
 
+    def computation(self, outputs: Iterable[Tensor]) -> object:
+        """Equal for two calls that run the same operations on the same constants."""
+        if self.bypassed_calls or self.was_noticed:
+            return object()
+        return self._labeller.steps, self._labeller.numbered(outputs)
+
     def run(
         self,
         call: Callable[[], Any],
@@ -119,31 +127,35 @@ class Tracer:
             self._abstained.inside = private.running_modules()
         return self._abstained
 
-    @contextmanager
-    def _unobserved(self, what: object) -> Iterator[None]:
+    def _unobserved(self, what: object, work: Callable[..., T], *args: Any) -> T:
         """For our own operations."""
         self._busy = True
         try:
-            yield
+            return work(*args)
         except Abstain as why:
             raise self._abstain(what, why) from None
         finally:
             self._busy = False
+
+    def _noted(self, call: Dispatched) -> Any:
+        assert self._bypass is not None
+        result = self._labeller.result(call)
+        self._bypass.note(call, result)
+        return result
 
     def _bypassing(
         self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         if self._bypass:
             return forward(*args, **kwargs)
-        with self._unobserved(type(module).__name__):
-            bypass = Bypass(module, (args, kwargs), self.shadows)
+        name = type(module).__name__
+        bypass = self._unobserved(name, Bypass, module, (args, kwargs), self.shadows)
         self._bypass = bypass
         try:
             output = forward(*args, **kwargs)
         finally:
             self._bypass = None
-        with self._unobserved(type(module).__name__):
-            bypass.label(output)
+        self._unobserved(name, bypass.label, output)
         self.bypassed_calls.append(bypass.call)
         return output
 
@@ -179,14 +191,9 @@ class Tracer:
             leaving = list(filter(_holds_objects, parts))
         elif name in _READ_INDEX_TENSORS:
             leaving = [*args[1:], *kwargs.values()]
-        if leaving and not (self._busy or self._bypass):
-            self._busy = True
-            try:
-                varies = self._varies(leaving)
-            finally:
-                self._busy = False
-            if varies:
-                raise self._abstain(name, "a value of the input or the weights reaches Python")
+        is_watched = leaving and not (self._busy or self._bypass)
+        if is_watched and self._unobserved(name, self._varies, leaving):
+            raise self._abstain(name, "a value of the input or the weights reaches Python")
         if self._dry and not self._busy:
             return self._dry.function_result(func, args, kwargs)
         return func(*args, **kwargs)
@@ -197,12 +204,9 @@ class Tracer:
         if not self._decomposing:
             self.operations.append(func)
         call = Dispatched(func, args, kwargs)
-        with self._unobserved(func):
-            if self._bypass:
-                result = self._labeller.result(call)
-                self._bypass.note(call, result)
-                return result
-            result = self._labeller.labelled_result(call)
+        result = self._unobserved(
+            func, self._noted if self._bypass else self._labeller.labelled_result, call
+        )
         if result is not NotImplemented:
             return result
         self._decomposing += 1
