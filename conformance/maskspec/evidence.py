@@ -10,6 +10,7 @@ Outcome = Literal[
     "proved",  # A trace rules out what the law's dependency forbids.
     "covered",  # The same, given that some modules keep steps apart, as they did when sampled.
     "unproved",  # A trace does not.
+    "cleared",  # A trace rules it out at some columns, for this case's values and weights alone.
     "rounding",  # It held, but for a difference that a dtype coarser than float64 may explain.
     "rounding in float64",
     "unmoved",  # Nothing moved where something should. It fails if no case shows better.
@@ -38,7 +39,7 @@ class Evidence:
     place: Hashable = None
     """For a model, the trace or the sweep that this belongs to."""
     columns: tuple[int, ...] = ()
-    """The output columns that the trace left open, or that the sweep tried."""
+    """The output columns that the trace left open or cleared, or that the sweep tried."""
     sampled: tuple[str, ...] = ()
     """The kinds of module that a trace went round."""
     draws: bool = False

@@ -204,4 +204,5 @@ def _described(model: Model, record: Record) -> dict[str, str]:
 
 
 def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    """By hand, since torch promotes no float8."""
+    return values if values.dtype == torch.float64 or values.is_complex() else values.float()

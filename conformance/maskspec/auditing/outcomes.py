@@ -39,8 +39,8 @@ def outcome_of(
     """Raises Violation if the model refuses a call, and NoEvidence if the calls cannot tell.
 
     `exact` says that a right model would repeat its output to the last bit, and `unsteady` that
-    equal calls have been seen to differ. `regroups` says that every pair is covered round experts,
-    whose rounding changes with the steps that they are given.
+    equal calls have been seen to differ. `regroups` says that a trace covers every pair, so that
+    what moves within rounding is rounding.
     """
     require(experiment.judged.any(), NOTHING_JUDGED)
     first = calls.first(experiment.first, conditions)

@@ -11,12 +11,12 @@ from torch import nn
 
 from maskspec.auditing.alone import Mixes
 from maskspec.auditing.calls import Calls
-from maskspec.auditing.conditions import EXTRA, NO_GRADIENTS, Conditions, named
+from maskspec.auditing.conditions import EXTRA, FLOAT64, NO_GRADIENTS, Conditions, named
 from maskspec.auditing.model import Model
 from maskspec.auditing.schedule import Run
 from maskspec.auditing.stepwise import check_stepwise
 from maskspec.auditing.trace.shadows import Abstain
-from maskspec.auditing.traced_call import Traced, traced_call
+from maskspec.auditing.traced_call import Traced, traced_at_these_values, traced_call
 from maskspec.evidence import Evidence
 from maskspec_spec.dependency import Dependency
 from maskspec_spec.law import Violation
@@ -68,10 +68,36 @@ def proofs(
         if traced.suspects:
             yield evidence(outcome="unproved", reason=reason, columns=traced.suspects)
         elif traced.bypassed:
-            sampled = tuple(sorted({type(call.module).__name__ for call in traced.bypassed}))
-            yield evidence(outcome="covered", sampled=sampled, draws=traced.draws)
+            yield evidence(outcome="covered", sampled=_kinds(traced), draws=traced.draws)
         else:
             yield evidence(outcome="proved", detail=traced.computation)
+
+
+def cleared_at_these_values(
+    calls: Calls, run: Run, allowed: Dependency, columns: Sequence[int]
+) -> Evidence | None:
+    """Which of the columns a sweep could find nothing at, by one trace of the batch it would edit.
+
+    A trace sees a leak of any size, so it needs no float64.
+    """
+    (case, conditions, _), model = run, calls.model
+    conditions = tuple(condition for condition in conditions if condition != FLOAT64)
+    path = tuple(condition for condition in conditions if not condition.alters)
+    try:
+        plain = calls.first(case.batch, conditions)
+        trace = partial(traced_at_these_values, model, case, conditions, plain=plain)
+        traced = _bypassing(model, path, trace, allowed, is_extra=False)
+    except (Abstain, Violation):
+        return None
+    if traced.draws:  # One draw shows too little of a module that is only sampled.
+        return None
+    cleared = tuple(sorted(set(columns) - set(traced.suspects)))
+    where: dict[str, Any] = {"condition": named(path), "size": case.batch.length}
+    return Evidence("", "cleared", columns=cleared, sampled=_kinds(traced), **where)
+
+
+def _kinds(traced: Traced) -> tuple[str, ...]:
+    return tuple(sorted({type(call.module).__name__ for call in traced.bypassed}))
 
 
 def _may_take_another_path(

@@ -28,7 +28,6 @@ Task = Literal[
     "briefly",  # Make each kind of change once.
     "unless held",  # Confirm and compare only what did not hold in this mode at this length.
     "unless repeated",  # Nor compare a computation that an earlier trace shows to have been run.
-    "only through other calls",  # What is then left: a cache's calls, and repeated ones.
     "sweep",  # Try every cut that no proof covers, and not just a few.
     "sweep each layout",  # The same, and again with pads, with documents, and with both.
     "sweep if suspected",  # Only where the last condition alone is what leaves a trace in doubt.
@@ -90,6 +89,9 @@ def schedule(
             )
             if parameters is not None and (path in main or is_first):
                 edges += _in_float64(path, main, every, is_first, large, parameters)
+        if large and interface.pinned and length in lengths[1:2]:  # The first has no prefix to run.
+            conditions = (*main[0], FLOAT64, NO_DROPOUT, JITTERED_BACK)
+            edges += _edges(conditions, every[:1], "compare", "briefly")
         if parameters:
             edges += _scaled(main, every, is_first)
         for extra in (

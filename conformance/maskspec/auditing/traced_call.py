@@ -24,6 +24,10 @@ _FEATURES = 256
 """So many of each step are enough to tell that two calls took one path."""
 
 
+class _Unreadable(Abstain):
+    """The traced call gave no output that can be judged."""
+
+
 @dataclass(frozen=True)
 class Traced:
     suspects: tuple[int, ...]
@@ -42,39 +46,60 @@ def traced_call(
     conditions: Conditions,
     allowed: Dependency,
     plain: Output | None,
-    dry: bool = True,
     compares_operations: bool = False,
 ) -> Traced:
-    """Find the columns that may read what is not `allowed`, or another row.
+    """Find the columns that may read what is not `allowed`, or another row, for any values.
 
-    Each input cell is labelled with the first and the last column that may read it, numbered across
-    rows. An output must lie within the labels of all that it depends on. `plain` is the same call
-    without the trace, to show that both take one path. A `dry` trace has no values to compare with
-    it, so it compares operations instead. Raises Abstain if there can be no proof.
+    `plain` is the same call without the trace, to show that both take one path. Without it the
+    trace may be dry, and can then only compare operations. Raises Abstain if there is no proof.
     """
-    if model.arrays != "torch":
-        raise Abstain(f"a function of {model.arrays} arrays allows only experiments")
-    if COMPILED in conditions:
-        raise Abstain("compiled code cannot be traced")
     if model.moving_state:
         raise Abstain(f"each call changes its {model.moving_state}, so a later one may differ")
-    if model.interface.clock:
-        raise Abstain("which steps are one event depends on the clock's values")
-    if allowed.gaps:
-        raise Abstain(
-            f"the outputs that may read a step of {min(allowed.gaps)} are no unbroken range"
-        )
+    trace = partial(_traced, model, case, conditions, allowed)
+    if plain is None and model.gains_from_dry_runs(conditions):
+        # It may be the made-up values that the model refuses, or that spoil a constant.
+        with suppress(_Unreadable):
+            traced, tracer = trace(None, dry=True)
+            if compares_operations and tracer.was_noticed:
+                plain = _plain_if_it_differs(model, case, conditions, tracer.operations)
+            if plain is None and not traced.suspects:
+                return traced
+    return trace(plain)[0]
+
+
+def traced_at_these_values(
+    model: Model, case: ModelCase, conditions: Conditions, allowed: Dependency, plain: Output
+) -> Traced:
+    """The same for this batch, these weights and these draws, where a sweep would try as much."""
+    traced, tracer = _traced(model, case, conditions, allowed, plain, at_these_values=True)
+    if tracer.was_noticed:
+        raise Abstain("its plain call may take a fused path")
+    return traced
+
+
+def _traced(
+    model: Model,
+    case: ModelCase,
+    conditions: Conditions,
+    allowed: Dependency,
+    plain: Output | None,
+    *,
+    dry: bool = False,
+    at_these_values: bool = False,
+) -> tuple[Traced, Tracer]:
+    """Each input cell is labelled with the first and the last column that may read it, numbered
+    across rows. An output must lie within the labels of all that it depends on.
+    """
+    _check_traceable(model, conditions, allowed)
     batch, width = case.batch, allowed.width
     column_zero = FIRST_INPUT + 1 + (width + 2) * np.arange(len(batch.valid))[:, None]
     model.before_call(f"a trace of length {batch.length} ({named(conditions)})", batch.length)
-    dry = dry and plain is None and model.gains_from_dry_runs(conditions)
-    in_full = partial(traced_call, model, case, conditions, allowed, plain, dry=False)
     try:
         model.make_ready(conditions)
         inputs = model.inputs(batch, conditions)
         with model.calling(conditions, case.seed) as draws:
-            top = int(column_zero.max()) + width
-            tracer = Tracer(top, model.labelled, model.dry_run(inputs) if dry else None)
+            top, skipping = int(column_zero.max()) + width, model.dry_run(inputs) if dry else None
+            tracer = Tracer(top, model.labelled, skipping, at_these_values=at_these_values)
             for name, first in allowed.first.items():
                 last = column_zero + allowed.last[name].clip(-1, width)
                 labels = [last, column_zero + first.clip(0, width)]
@@ -85,59 +110,57 @@ def traced_call(
             arrays = tracer.run(call, model.isolation.modules, model.bypassed.modules)
         arrays = model.judged(arrays, batch)
     except Violation as refusal:
-        if dry:  # It may be the made-up values that it refuses.
-            return in_full()
-        raise Abstain(f"under the trace it {refusal}") from refusal
-    if draws[1]:
+        raise _Unreadable(f"under the trace it {refusal}") from refusal
+    if draws[1] and not at_these_values:
         raise Abstain("it draws from a generator of Python or NumPy, and may branch on that")
-    if (
-        dry
-        and compares_operations
-        and tracer.was_noticed
-        and not _runs_the_same(model, case, conditions, tracer.operations)
-    ):
-        try:
-            plain = model.run(batch, conditions, case.seed)
-        except Violation as refusal:
-            raise Abstain(f"without the trace it {refusal}") from refusal
-        return traced_call(model, case, conditions, allowed, plain)
     doubtful = np.zeros(case.real.shape, bool)
     for path, array in arrays.items():
         bounds = np.stack(tracer.interval(array, 1 if model.interface.pooled else 2), axis=-1)
         by_column = torch.from_numpy(bounds).reshape(len(bounds), -1, 2)
         last, first = np.moveaxis(untrimmed(by_column, batch, width).numpy(), -1, 0)
         doubtful |= (column_zero + case.columns < first) | (last < column_zero + case.columns)
-        try:
-            _check_values(model.by_columns(array.detach()), case, plain, path)
-        except Abstain:
-            if not dry:
-                raise
-            return in_full()
+        _check_values(model.by_columns(array.detach()), case, plain, path)
     suspects = tuple(np.flatnonzero((doubtful & case.real).any(axis=0)).tolist())
-    if suspects and dry:  # A made-up NaN may have spoilt a constant.
-        return in_full()
-    return Traced(suspects, tracer.bypassed_calls, computation=tracer.computation(arrays.values()))
+    computation = tracer.computation(arrays.values())
+    return Traced(suspects, tracer.bypassed_calls, computation=computation), tracer
 
 
-def _runs_the_same(
+def _check_traceable(model: Model, conditions: Conditions, allowed: Dependency) -> None:
+    if model.arrays != "torch":
+        raise Abstain(f"a function of {model.arrays} arrays allows only experiments")
+    if COMPILED in conditions:
+        raise Abstain("compiled code cannot be traced")
+    if model.interface.clock:
+        raise Abstain("which steps are one event depends on the clock's values")
+    if allowed.gaps:
+        raise Abstain(
+            f"the outputs that may read a step of {min(allowed.gaps)} are no unbroken range"
+        )
+
+
+def _plain_if_it_differs(
     model: Model, case: ModelCase, conditions: Conditions, traced: Sequence[object]
-) -> bool:
-    """Whether a plain call runs the operations that the traced one did, and no fused path."""
+) -> Output | None:
+    """The plain call, unless it runs the operations that the traced one did, and no fused path."""
     model.make_ready(conditions)
     inputs = model.inputs(case.batch, conditions)
     with suppress(Violation), model.calling(conditions, case.seed):
         dry = model.dry_run(inputs)
         with dry.running(guarded=False):
             model.invoke(case.batch, inputs)
-        return dry.operations == traced
-    return False
+        if dry.operations == traced:
+            return None
+    try:
+        return model.run(case.batch, conditions, case.seed)
+    except Violation as refusal:
+        raise Abstain(f"without the trace it {refusal}") from refusal
 
 
 def _check_values(array: Tensor, case: ModelCase, plain: Output | None, path: str) -> None:
     real = torch.from_numpy(case.real).to(array.device)
     traced = untrimmed(array[..., :_FEATURES], case.batch, real.shape[1])[real]
     if traced.isnan().any():
-        raise Abstain("its output holds NaN")
+        raise _Unreadable("its output holds NaN")
     if plain is not None and path in plain.values and traced.numel() and not traced.is_complex():
         expected = plain.values[path][..., :_FEATURES][real]
         wide = torch.promote_types(expected.dtype, torch.float32)

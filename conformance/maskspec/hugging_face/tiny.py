@@ -30,7 +30,7 @@ _SIZES = {
     "mamba_d_head mamba_head_dim": 16,
     "mamba_d_ssm": 64,
     "mamba_chunk_size chunk_size sliding_window attention_chunk_size": 8,
-    "local_attention_window_len": 8,
+    "local_attention_window_len index_topk indexer_budget": 8,
     "max_source_positions": 16,
 }
 _DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers num_decoder_layers"
@@ -71,7 +71,6 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "n_output_layers": 2,
         "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] * 2,
     },
-    "dots3_note_text": {"index_topk": 8},
     "kolibri1_1": {
         "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"],

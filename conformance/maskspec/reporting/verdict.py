@@ -76,6 +76,12 @@ def _result(law: Law[Any], evidence: Iterable[Evidence]) -> LawResult:
         status, reason = "held", f"by experiment, and proved for {law.provable_part}: {places}"
     elif proved:
         status, reason = "proved", f"proved {_places(found['proved'])}"
+    elif cleared := [each for each in found["cleared"] if each.columns]:
+        status = "held"
+        reason = (
+            "by experiment, and every pair of steps is covered: "
+            f"{_places(cleared)} by a trace that holds for the sampled values and weights"
+        )
     else:
         status, reason = "held", "by experiment" if found["unproved"] else ""
     return LawResult(law.id, status, law.summary, reason, held + len(found["failed"]))

@@ -24,18 +24,18 @@ _PASS_NO_EXTREME_ON = ("maximum", "clamp_min", "clamp", "eq", "ne", "lt", "le", 
 
 
 def _cuts(op: Operation) -> list[Tensor | None]:
-    """Where a constant operand settles the result, whatever the other is."""
+    """For the left and the right operand, where it settles the result whatever the other is."""
     left, right, alpha = op["self"], op["other"], op["alpha"]
     match op.name:
         case "mul" | "logical_and" | "bitwise_and":
             return [op.zeros(left, times=right), op.zeros(right, times=left)]
         case "logical_or" | "bitwise_or" if torch.result_type(left, right) == torch.bool:
-            return [op.constants(side, lambda v: v != 0) for side in (left, right)]
+            return [op.fixed(side, lambda v: v != 0) for side in (left, right)]
         case "div":
             return [op.constants(left, lambda v: v == 0)]
         case "add" | "sub" if alpha == 1 and all(map(_is_real, (left, right))):
             sign = 1 if op.name == "add" else -1
-            return [op.constants(left, op.hides), op.constants(right, lambda v: op.hides(sign * v))]
+            return [op.fixed(left, op.hides), op.fixed(right, lambda v: op.hides(sign * v))]
     return []
 
 
@@ -50,9 +50,11 @@ def _is_real(value: Any) -> bool:
 def pointwise(op: Operation) -> Shadow:
     """The rule of every operation that torch tags as pointwise."""
     shadow = joined(*map(op.shadow, op.tensors()))
-    for cut in _cuts(op):
+    for operand, cut in zip((op["self"], op["other"]), _cuts(op), strict=False):
         if cut is not None:
-            shadow = aligned(shadow, max(cut.ndim, shadow.ndim - 1)) * ~cut
+            ndim = max(cut.ndim, shadow.ndim - 1)
+            own = aligned(op.shadow(operand), ndim).to(shadow.device)
+            shadow = torch.where(cut.to(shadow.device), own, aligned(shadow, ndim))
     if op.name in _LOGARITHMS and (shadow[0] >= FIRST_INPUT).any():
         op.shadows.extremes = True  # The logarithm of a mask is -inf.
     if op.name not in _PASS_NO_EXTREME_ON:
@@ -72,6 +74,8 @@ def select(op: Operation) -> Shadow:
     fixed = torch.where(condition, if_true, if_false)
     if not varying.any():
         return fixed
+    if op.shadows.at_these_values:
+        return joined(deciding, fixed)
     op.note_extremes(chosen, other, reaching=varying)
     return torch.where(varying, joined(deciding, if_true, if_false), fixed)
 
@@ -121,7 +125,7 @@ def gather(op: Operation) -> Shadow:
     """A fixed index moves labels. One that varies may fetch anything along its axis."""
     source, index, dim = op["self"], op["index"], op["dim"]
     shadow = op.shadow(source)
-    if not op.is_constant(index):
+    if not op.is_fixed(index):
         op.note_extremes(source)
         shadow = over(shadow, dim)
     moved = _per_channel(lambda channel: shadow[channel].expand(source.shape).gather(dim, index))
@@ -148,7 +152,7 @@ def index(op: Operation) -> Shadow:
         kept = [
             n if axis in given else shadow.shape[axis + 1] for axis, n in enumerate(source.shape)
         ]
-    if varying:
+    if varying and not op.shadows.at_these_values:
         op.note_extremes(source)
         shadow = over(shadow, *varying)
     moved = _per_channel(lambda c: torch.ops.aten.index(shadow[c].expand(kept), indices))

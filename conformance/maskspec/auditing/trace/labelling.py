@@ -96,6 +96,8 @@ class Labeller:
     def _key(self, call: Dispatched) -> Hashable:
         """Everything that a rule can read. None if that cannot be told."""
         shadows = self.shadows
+        if shadows.at_these_values:
+            return None
         if call.operator.writes and not fills_its_storage(call.tensors[0]):
             return None
         contents = [shadows.contents(tensor) for tensor in call.tensors]
@@ -175,6 +177,15 @@ def _overflows(op: Operation, inputs: list[Shadow]) -> bool:
     )
 
 
+def _may_read_a_zero(op: Operation) -> bool:
+    """A zero that copysign gives its sign to makes no difference but to that zero's sign."""
+    if not op.shadows.at_these_values:
+        return True
+    if op.name == "copysign":
+        return bool(((op["other"] == 0) & (op["self"] != 0)).any())
+    return any(bool((tensor == 0).any()) or tensor.is_complex() for tensor in op.tensors())
+
+
 def _labels(
     op: Operation, call: Dispatched, inputs: list[Shadow]
 ) -> Shadow | tuple[Shadow, ...] | None:
@@ -184,7 +195,7 @@ def _labels(
         return torch.tensor([latest, earliest], dtype=op.shadows.dtype, device="cpu")
 
     operator, tags = call.operator, op.func.tags
-    if op.name in _READ_THE_SIGN_OF_ZERO:
+    if op.name in _READ_THE_SIGN_OF_ZERO and _may_read_a_zero(op):
         raise Abstain("it reads the sign of zero")
     if operator.is_shape_only:
         return scalar(CONSTANT)

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from maskspec.auditing.trace.operation import Operation, rule
 from maskspec.auditing.trace.shadows import (
+    FIRST_INPUT,
     Abstain,
     Shadow,
     compact,
@@ -58,16 +59,17 @@ def layer_norm(op: Operation) -> Shadow:
     return joined(features, *(overall(op.shadow(op[name])) for name in ("weight", "bias")))
 
 
-def _hidden(op: Operation, scores: Tensor, axis: int) -> Tensor | None:
-    """The scores that softmax gives exactly 0. In a row of nothing else, it does not."""
-    if (hidden := op.constants(scores, op.hides)) is None:
-        return None
-    return hidden & ~hidden.all(axis, keepdim=True)
+def _hidden(low: Tensor | None, axis: int) -> Tensor | None:
+    """The `low` scores that softmax gives exactly 0. In a row of nothing else, it does not."""
+    return None if low is None else low & ~low.all(axis, keepdim=True)
 
 
 @rule("_softmax _safe_softmax")
 def softmax(op: Operation) -> Shadow:
-    shadow, hidden = over(op.shadow(op.first), op["dim"]), _hidden(op, op.first, op["dim"])
+    shadow = over(op.shadow(op.first), op["dim"])
+    if op.shadows.at_these_values:  # A weight of 0 is then seen where it is used.
+        return shadow
+    hidden = _hidden(op.constants(op.first, op.hides), op["dim"])
     return shadow if hidden is None else compact(shadow) * ~hidden
 
 
@@ -83,9 +85,11 @@ def _product(op: Operation, left: Tensor, right: Tensor) -> Shadow:
     """A sound bound at quadratic cost: row and column maxima, skipping constant zeros."""
     a, b = op.shadow(left), op.shadow(right)
     rows, columns = over(a, -1), compact(over(b, -2))
-    if (zeros := op.zeros(left, times=right)) is not None:
+    is_worth_a_look = not op.shadows.at_these_values or columns[0].max() >= FIRST_INPUT
+    if is_worth_a_look and (zeros := op.zeros(left, times=right)) is not None:
         columns = torch.minimum(columns, _through(~zeros, over(b, -1).mT))
-    if (zeros := op.zeros(right, times=left)) is not None:
+    # Two zeros that may both move must not excuse each other.
+    if (zeros := op.zeros(right, times=left, only_constants=True)) is not None:
         rows = torch.minimum(rows, _through(~zeros.mT, over(a, -2)).mT)
     return joined(rows, columns)
 
@@ -114,7 +118,7 @@ def attention(op: Operation) -> tuple[Shadow, Shadow]:
     keys = joined(over(op.shadow(key), -1), over(op.shadow(op["value"]), -1))
     if key.shape[1] != query.shape[1]:  # Grouped queries.
         keys = over(keys, 1)
-    hidden = None if mask is None else _hidden(op, mask, -1)
+    hidden = None if mask is None else _hidden(op.fixed(mask, op.hides), -1)
     if op["is_causal"]:  # Aligned to the top left.
         last = torch.arange(query.shape[2], device=keys.device).clamp(max=keys.shape[3] - 1)
         seen = _running(keys, -2)[:, :, :, last]
@@ -142,7 +146,7 @@ def convolution(op: Operation) -> Shadow:
     if op["transposed"]:
         raise Abstain("it is transposed, which has no rule")
     op.note_extremes(source, weight)
-    zeros = op.zeros(weight, times=source)
+    zeros = op.zeros(weight, times=source, only_constants=True)
     live = torch.ones(weight.shape[2:], dtype=torch.bool, device=weight.device)
     if zeros is not None:
         live = live & ~zeros.all(1).all(0)

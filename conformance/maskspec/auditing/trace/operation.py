@@ -56,17 +56,28 @@ class Operation:
         found: Tensor = constant & test(unexpanded)
         return found if found.any() else None
 
-    def zeros(self, value: Any, times: Any) -> Tensor | None:
-        """Where `value` is a constant 0, which makes its product with `times` one too."""
+    def fixed(self, value: Any, test: Callable[[Any], Any]) -> Tensor | None:
+        """As `constants`, but of any cell in a trace at these values."""
+        if not (self.shadows.at_these_values and isinstance(value, Tensor)):
+            return self.constants(value, test)
+        found: Tensor = test(value)
+        return found if found.any() else None
+
+    def is_fixed(self, index: Tensor) -> bool:
+        return self.shadows.at_these_values or self.is_constant(index)
+
+    def zeros(self, value: Any, times: Any, *, only_constants: bool = False) -> Tensor | None:
+        """Where `value` is a fixed 0, which makes its product with `times` one too."""
         if isinstance(times, Tensor) and times.untyped_storage() in self.shadows.unbounded:
             return None
-        return self.constants(value, lambda v: v == 0)
+        return (self.constants if only_constants else self.fixed)(value, lambda v: v == 0)
 
     def hides(self, value: Any) -> Any:
         return value == -torch.inf if self.shadows.extremes else _widened(value) <= HIDING
 
     def note_extremes(self, *values: Any, reaching: Tensor | None = None) -> None:
-        for value in values if not self.shadows.extremes else ():
+        is_needed = not (self.shadows.extremes or self.shadows.at_these_values)
+        for value in values if is_needed else ():
             inexact = (
                 value.is_floating_point() if isinstance(value, Tensor) else type(value) is float
             )

@@ -45,8 +45,13 @@ class Cells(NamedTuple):
 
 
 class Shadows:
-    def __init__(self, top: int) -> None:
+    def __init__(self, top: int, at_these_values: bool = False) -> None:
         self.top = top
+        self.at_these_values = at_these_values
+        """Labels then hold only for this input and these weights: a cell keeps its value while the
+        steps of its label keep theirs. So any 0, -inf, condition or index cuts a dependence as a
+        constant does, and passes on its own label.
+        """
         self.dtype = torch.int16 if top < 2**15 else torch.int32
         self._cells: WeakKeyDictionary[UntypedStorage, Cells] = WeakKeyDictionary()
         self._uniform_labels: dict[object, Tensor] = {}

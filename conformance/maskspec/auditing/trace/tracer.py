@@ -52,8 +52,15 @@ def _holds_objects(value: Any) -> bool:
 class Tracer:
     """Labels go up to `top`. Traces that share a `memo` run each rule once for the same case."""
 
-    def __init__(self, top: int, memo: Memo[Labelled], dry: DryRun | None = None) -> None:
-        self.shadows = Shadows(top + 1)
+    def __init__(
+        self,
+        top: int,
+        memo: Memo[Labelled],
+        dry: DryRun | None = None,
+        *,
+        at_these_values: bool = False,
+    ) -> None:
+        self.shadows = Shadows(top + 1, at_these_values)
         self.bypassed_calls: list[ModuleCall] = []
         self.operations: list[object] = []
         """Those that the model ran, and not those that they were decomposed into."""

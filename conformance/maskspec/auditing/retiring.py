@@ -1,0 +1,97 @@
+"""What the traces and earlier cases leave for a case's experiments to do."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from maskspec.auditing.conditions import EXTRA
+from maskspec.auditing.cuts import CONFIRMING_EDITS
+from maskspec.auditing.proof import place_of
+from maskspec.auditing.schedule import Run, Task
+from maskspec.engine import SMALL
+from maskspec.evidence import Evidence
+from maskspec_spec.law import Law
+from maskspec_spec.models import Experiment
+
+_TRACED = ("proved", "covered", "unproved")
+_SWEEPS = {"sweep", "sweep each layout", "sweep if suspected"}
+
+
+@dataclass(frozen=True)
+class Due:
+    """One law's experiments on one case."""
+
+    open_columns: tuple[int, ...] = ()
+    """Those that no proof covers."""
+    sweeps: bool = False
+    confirming_edits: int = 0
+    compares: bool = False
+    is_repeat: bool = False
+    """An earlier case has run the very computation that this one's trace shows."""
+    exact: bool = False
+    """Rounding has no path from a hidden cell to an output, so none may move at all."""
+    regroups: bool = False
+    """A trace covers every pair, though experts round otherwise as their steps change."""
+
+    def includes(self, experiment: Experiment, edits_made: int) -> bool:
+        if not experiment.change:
+            return bool(self.open_columns) or edits_made < self.confirming_edits
+        # A trace shows nothing of `step`, nor of what one call leaves for the next.
+        is_traced_call = not (experiment.splits or experiment.after)
+        return self.compares and not (is_traced_call and self.is_repeat)
+
+
+def compares(law: Law[Any], tasks: Collection[Task]) -> bool:
+    return "compare" in tasks or ("compare layout" in tasks and law.needs is not None)
+
+
+def due_for(law: Law[Any], run: Run, own: Sequence[Evidence], is_repeat: bool) -> Due:
+    """`own` is the law's evidence so far, with this case's trace."""
+    case, conditions, tasks = run
+    traces = {each.place: each for each in own if each.outcome in _TRACED}
+    trace = traces.get(place_of(case, conditions))
+    without_extra = traces.get(place_of(case, conditions[:-1])) if conditions[-1] in EXTRA else None
+    outcome, plain_outcome = (each and each.outcome for each in (trace, without_extra))
+    if "sweep if suspected" in tasks and (outcome, plain_outcome) != ("unproved", "covered"):
+        return Due()
+    here = conditions[0].name, case.batch.length
+    if "unless held" in tasks and {e.outcome for e in own if (e.mode, e.size) == here} == {"held"}:
+        tasks -= {"confirm", "compare"}
+    open_columns = tuple(c for c in _left_open(trace, run) if case.real[:, c].any())
+    exact = plain_outcome == "proved"
+    return Due(
+        open_columns,
+        sweeps=(exact or bool(tasks & _SWEEPS)) and not law.needs_one_case,
+        confirming_edits=_confirming_edits(law, tasks),
+        compares=compares(law, tasks),
+        is_repeat=is_repeat,
+        exact=exact,
+        regroups=outcome == "covered" and not open_columns,
+    )
+
+
+def repeats_a_computation(traced: Sequence[Evidence], earlier: Sequence[Evidence]) -> bool:
+    """Whether an earlier case ran the same operations, on the same shapes and constants."""
+    computations = [each.detail for each in traced if each.outcome == "proved"]
+    return any(e.outcome == "proved" and e.detail in computations[:1] for e in earlier)
+
+
+def _left_open(trace: Evidence | None, run: Run) -> tuple[int, ...]:
+    """The columns that experiments must try. In a short case, "covered" still leaves them all."""
+    case, _, tasks = run
+    if trace is None:
+        return tuple(case.columns.tolist())
+    draws_again = "sample" in tasks and trace.draws
+    is_short = trace.outcome == "covered" and case.batch.length <= SMALL
+    return tuple(case.columns.tolist()) if draws_again or is_short else trace.columns
+
+
+def _confirming_edits(law: Law[Any], tasks: Collection[Task]) -> int:
+    """A costly model gets one for each law of steps, and for the law of the layout at hand."""
+    if "confirm" not in tasks:
+        return 0
+    if "compare layout" in tasks:
+        return 1 if law.needs or law.by_cuts else 0
+    if "briefly" in tasks:
+        return 1 if law.by_cuts else 0
+    return CONFIRMING_EDITS
