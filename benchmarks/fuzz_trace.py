@@ -2,13 +2,14 @@
 
 Some of a sample's tensors are inputs, with a label for each element, and the rest are constants
 with zeros in them. An output element that moves when an input element changes must hold its label.
+Each sample is traced as for a proof, and at its own values, where the inputs have zeros too.
 """
 
 import sys
 import warnings
 from collections import Counter
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import torch
@@ -70,7 +71,7 @@ def another_value(tensor, generator):
     return tensor.flatten()[generator.integers(tensor.numel())].item()
 
 
-def is_sound(fn, args, kwargs, generator):
+def is_sound(fn, args, kwargs, generator, at_these_values):
     """None if the sample could not be traced."""
     leaves, tree = tree_flatten((args, kwargs))
     places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -79,7 +80,11 @@ def is_sound(fn, args, kwargs, generator):
     inputs = [n for n in places if leaves[n].numel() and generator.random() < 0.7]
     for n in places:
         leaves[n] = leaves[n].detach().clone(memory_format=torch.contiguous_format)
-        if n not in inputs and leaves[n].is_floating_point() and generator.random() < 0.5:
+        if (
+            (n not in inputs or at_these_values)
+            and leaves[n].is_floating_point()
+            and generator.random() < 0.5
+        ):
             leaves[n] *= torch.as_tensor(generator.random(leaves[n].shape) < 0.6)
 
     def copies():
@@ -92,7 +97,7 @@ def is_sound(fn, args, kwargs, generator):
             return tensors_in(fn(*given, **named))
 
     starts = np.cumsum([FIRST_INPUT, *(leaves[n].numel() for n in inputs)])
-    tracer, traced = Tracer(int(starts[-1]), MEMO), copies()
+    tracer, traced = Tracer(int(starts[-1]), MEMO, at_these_values=at_these_values), copies()
     for n, start in zip(inputs, starts, strict=False):
         labels = np.arange(start, start + leaves[n].numel()).reshape(leaves[n].shape)
         tracer.label(traced[n], labels, labels)
@@ -126,8 +131,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     RULES.update({name: counting(name, rule) for name, rule in RULES.items()})
     generator, sound, unsound = np.random.default_rng(0), 0, Counter()
-    for name, fn, args, kwargs in samples(sys.argv[1:]):
-        outcome = is_sound(fn, args, kwargs, generator)
+    for (name, fn, args, kwargs), at_these_values in product(samples(sys.argv[1:]), (False, True)):
+        outcome = is_sound(fn, args, kwargs, generator, at_these_values)
         sound += outcome is True
         unsound.update([name] if outcome is False else [])
     missed = [] if sys.argv[1:] else sorted(RULES.keys() - reached.keys())

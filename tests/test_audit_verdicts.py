@@ -450,3 +450,26 @@ def test_a_crash_in_our_rewriting_says_so(monkeypatch):
 def test_a_faint_fault_shows_in_whatever_has_the_default_dtype(table):
     model = mixer(lambda m, h: 1e-6 * table(h.shape[1])[:, None])
     assert audit(**model, length=[6, 12], laws=["model.length"], raises=False).status == "fail"
+
+
+def test_a_mode_that_only_an_overridden_train_sets_is_run():
+    class Switching(nn.Module):
+        def train(self, mode=True):
+            self.causal = not mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return x.cumsum(1) if self.causal else x.flip(1)
+
+    assert audit(Switching().eval(), reals(2), length=6, raises=False).status == "fail"
+
+
+def test_a_late_row_is_tried():
+    embed = nn.Embedding(50, 16)
+
+    def in_micro_batches(x, valid):
+        pads = torch.cat([valid[: len(part)] for part in valid.split(8)])
+        return (embed(x) * pads[..., None]).cumsum(1)
+
+    report = audit(in_micro_batches, ids(50), length=12, raises=False)
+    assert report.results["model.padding"].status == "failed"

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from maskspec import audit, ids, reals
+from maskspec import audit, ids
+from maskspec.auditing import stepwise
 from maskspec.auditing.stepwise import separating_edits
 
 WIDTH = 16
@@ -41,6 +42,8 @@ class Experts(nn.Module):
                 output[:, 150] = output[:, 151].clone()
             if self.fault == "under autocast" and torch.is_autocast_enabled("cpu"):
                 output[:, 150] += hidden[:, 151]
+            if self.fault == "faintly under autocast" and torch.is_autocast_enabled("cpu"):
+                output[:, 150] += 1e-4 * hidden[:, 151]
             if self.fault == "guards against overflow" and (largest := output.abs().max()) > 15:
                 output = output * 15 / largest
             if self.fault == "through a number":
@@ -88,6 +91,7 @@ def test_every_pair_is_covered_and_the_sampled_module_is_named(dropout, seed):
         "behind its parent's gate",
         "copies a step in training",
         "under autocast",
+        "faintly under autocast",
         "through a number",
         "guards against overflow",
     ],
@@ -123,75 +127,37 @@ def test_some_edit_changes_any_step_and_leaves_any_other(steps):
     assert len(edits) <= 12
 
 
-class Wide(nn.Module):
-    """Large enough for dry runs."""
+class Layers(nn.Module):
+    """Blocks that run one function, but for the last."""
 
-    def __init__(self, after):
+    def __init__(self, fault):
         super().__init__()
-        self.embed, self.mix, self.after = nn.Embedding(50, 600), nn.Linear(600, 600), after
+        self.embed = nn.Embedding(50, WIDTH)
+        self.blocks = nn.ModuleList([Experts(), Experts(), Experts(fault)])
 
     def forward(self, x):
-        return self.after(self, x, self.mix(self.embed(x)))
-
-
-def one_late_pair(hidden):
-    if hidden.shape[1] > 151:
-        hidden[:, 150] += hidden[:, 151]
-    return hidden
-
-
-def fused_under_autocast(model, x, hidden):
-    is_fused = torch.is_autocast_enabled("cpu") and not torch.overrides.has_torch_function([hidden])
-    return hidden + hidden.mean(1, keepdim=True) if is_fused else hidden
+        hidden = self.embed(x)
+        for block in self.blocks:
+            hidden = hidden + block(hidden.tanh())
+        return hidden
 
 
 @pytest.mark.parametrize(
-    ("after", "status"),
-    [
-        (lambda model, x, hidden: hidden.cumsum(1), "proved"),
-        (lambda model, x, hidden: one_late_pair(hidden) if model.training else hidden, "failed"),
-        (lambda model, x, hidden: one_late_pair(hidden) if len(x) == 1 else hidden, "failed"),
-        (fused_under_autocast, "failed"),
-    ],
+    "fault", ["capacity", "one faint pair", "one pair in training", "guards against overflow"]
 )
-def test_skipping_products_changes_no_verdict(after, status):
-    assert future_of(Wide(after)).status == status
+def test_a_block_is_not_trusted_for_its_likeness_to_others(fault):
+    torch.manual_seed(0)
+    assert future_of(Layers(fault)).status == "failed"
 
 
-def test_nothing_that_a_model_keeps_is_made_up():
-    tables, kept = {}, {}
+def test_blocks_that_run_one_function_are_tested_once(monkeypatch):
+    edited, tested = [], stepwise._tested
 
-    def keeping(model, x, hidden):
-        ones = torch.ones(200, 200, dtype=torch.float64)
-        tables.setdefault("first", ones @ ones)
-        kept.setdefault(x.numpy().tobytes(), (x, hidden))
-        return hidden
+    def noting(model, call, *args, **kwargs):
+        edited.append(call.module)
+        return tested(model, call, *args, **kwargs)
 
-    model = Wide(keeping)
-    assert audit(model, ids(50), length=9, laws=["model.rows"], modes=["eval"]).status == "pass"
-    x, hidden = next(iter(kept.values()))
-    torch.testing.assert_close(hidden, model.mix(model.embed(x)))
-    assert (tables["first"] == 200).all()
-
-
-def test_a_mode_that_only_an_overridden_train_sets_is_run():
-    class Switching(nn.Module):
-        def train(self, mode=True):
-            self.causal = not mode
-            return super().train(mode)
-
-        def forward(self, x):
-            return x.cumsum(1) if self.causal else x.flip(1)
-
-    assert audit(Switching().eval(), reals(2), length=6, raises=False).status == "fail"
-
-
-def test_a_late_row_is_tried():
-    embed = nn.Embedding(50, WIDTH)
-
-    def in_micro_batches(x, valid):
-        pads = torch.cat([valid[: len(part)] for part in valid.split(8)])
-        return (embed(x) * pads[..., None]).cumsum(1)
-
-    report = audit(in_micro_batches, ids(50), length=12, raises=False)
-    assert report.results["model.padding"].status == "failed"
+    monkeypatch.setattr(stepwise, "_tested", noting)
+    model = Layers(None)
+    assert "every pair" in future_of(model).reason
+    assert set(edited) == {model.blocks[0]}

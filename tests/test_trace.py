@@ -109,6 +109,12 @@ STEPS = {
     "logarithm of a mask": lambda a, b: (
         (a > 0).float().log().masked_fill(LOWER == 0, LOWEST).softmax(-1) @ b
     ),
+    "attention by value": lambda a, b: attend(a, b, attn_mask=(b > 0)[:, None]),
+    "gate by value": lambda a, b: a * b.relu(),
+    "two gates": lambda a, b: a.relu() * b.relu(),
+    "gated product": lambda a, b: a.relu() @ b.relu(),
+    "or by value": lambda a, b: ((a > 0) | (b > 0)).float(),
+    "added infinity": lambda a, b: (a + torch.where(b > 1, -torch.inf, 0)).softmax(-1).nan_to_num(),
     "causal attention": lambda a, b: attend(a, b, is_causal=True),
     "masked attention": lambda a, b: attend(a, b, attn_mask=LOWER.T > 0),
     "empty attention": lambda a, b: attend(a, b, attn_mask=LOWER.T * LOWEST),
@@ -155,39 +161,44 @@ def execute(program, x):
         return torch.stack(values)
 
 
-def assert_sound(program, per_step):
+def assert_sound(program, per_step, at_these_values=False):
     """Label each step, or each element, then change each in turn."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(2, N, N, generator=generator)
     labels = FIRST_INPUT + np.arange(2 * N if per_step else x.numel()).reshape(
         x.shape[: 3 - per_step]
     )
-    tracer, given = Tracer(labels.max(), MEMO), x.clone()
+    tracer, given = Tracer(labels.max(), MEMO, at_these_values=at_these_values), x.clone()
     tracer.label(given, labels, labels)
     output = tracer.run(lambda: execute(program, given), [*LSTM.modules(), *GRU.modules()])
     earliest, latest = tracer.interval(output, axes=4)
     # Another input too: a proof must hold for all values, not only for those that were traced.
-    for base in (x, -x.abs(), x.abs()):
+    for base in [x] if at_these_values else (x, -x.abs(), x.abs()):
         before = execute(program, base.clone())
         for cell in np.ndindex(labels.shape):
             changed = base.clone()
             changed[cell] = 2 * torch.randn(changed[cell].shape, generator=generator)
+            if at_these_values:  # Whatever an output's label leaves out may all change at once.
+                later = torch.from_numpy(labels > labels[cell])
+                changed[later] = 2 * torch.randn(changed[later].shape, generator=generator)
             after = execute(program, changed)
             moved = ((after != before) & after.isfinite() & before.isfinite()).numpy()
-            assert ((earliest <= labels[cell]) & (labels[cell] <= latest))[moved].all()
+            reads = labels[cell] <= latest
+            assert (reads if at_these_values else reads & (earliest <= labels[cell]))[moved].all()
 
 
 @pytest.mark.parametrize("name", STEPS)
 def test_each_rule_is_sound(name):
     for per_step in (False, True):
         assert_sound([("flip", 0, 0), (name, 1, 0)], per_step)
+    assert_sound([("flip", 0, 0), (name, 1, 0)], per_step=False, at_these_values=True)
 
 
 @settings(max_examples=250)
-@given(programs, st.booleans())
-def test_random_programs_are_sound(program, per_step):
+@given(programs, st.booleans(), st.booleans())
+def test_random_programs_are_sound(program, per_step, at_these_values):
     try:
-        assert_sound(program, per_step)
+        assert_sound(program, per_step, at_these_values)
     except Abstain as reason:
         assert "unknown" not in str(reason)
 

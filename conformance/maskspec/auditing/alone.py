@@ -55,13 +55,13 @@ def outputs_alone(
 ) -> tuple[list[Tensor], bool]:
     """Each output that has steps, as (steps, features), and whether the call drew numbers.
 
-    A `stand_in` is called in the module's place, and is lent its matrices.
+    A `stand_in` is called in the module's place, and is lent its learnt weights.
     """
     module = call.module if stand_in is None else stand_in
     model.before_call(f"a call of {type(module).__name__} alone", call.steps)
     model.make_ready(conditions)
     if module is not call.module:
-        _lend_matrices(call.module, module)
+        _lend_weights(call.module, module)
     arguments = list(_edited(call, edit or Edit(np.zeros(call.steps, bool), noise=0)))
     for place in call.weights:  # As a gate that its parent holds is.
         if (weight := arguments[place]).is_floating_point():
@@ -86,12 +86,12 @@ def outputs_alone(
     return [leaf.detach().reshape(call.steps, -1).clone() for leaf in leaves], any(draws)
 
 
-def _lend_matrices(lender: nn.Module, borrower: nn.Module) -> None:
-    """Until the model is next made ready. A matrix of whole numbers is a mask, and stays."""
+def _lend_weights(lender: nn.Module, borrower: nn.Module) -> None:
+    """Until the model is next made ready. Whole numbers are a mask, and one number a gate: those stay."""
     lent = dict(lender.named_parameters())
     for name, own in list(borrower.named_parameters()):
         other = lent.get(name, own)
-        if own.ndim > 1 and all(_is_learnt(each, like=own) for each in (own, other)):
+        if own.numel() > 1 and all(_is_learnt(each, like=own) for each in (own, other)):
             owner, _, attribute = name.rpartition(".")
             setattr(borrower.get_submodule(owner), attribute, other)
 

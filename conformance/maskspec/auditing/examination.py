@@ -91,29 +91,21 @@ def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Ex
     runs = [run for _, run in drawn]
 
     measured_at = lengths[:2][-1] if large else lengths[-1]
-    measured = next(r for r in runs if r[0].batch.length == measured_at and "trace" in r[2])
-    calls = Calls(model, measured[0].seed)
-    glance = reaches_back(calls, measured) if is_costly(size, lengths) else None
-    timed = replace(model, before_call=request.tick)
+    measured = [r for r in runs if r[0].batch.length == measured_at and "trace" in r[2]]
+    costly, timed = is_costly(size, lengths), replace(model, before_call=request.tick)
+    begun = [Calls(model, measured[0][0].seed)]
+    reach = reaches_back(begun[0], measured[0]) if costly else None
     # The first case need not make again the call that was just made for it.
-    begun = [replace(calls, model=timed)] if measured is runs[0] else []
-    del calls
+    begun = [replace(begun[0], model=timed)] if measured[0] is runs[0] else []
     evidence = list(engine.search(drawn, request.laws, partial(judge, timed, begun=begun)))
-    if glance and _is_proved_in_time(request.laws, evidence):
-        reach = glance
-    else:
-        reach = reaches(model, measured, one_row=is_costly(size, lengths))
+    if reach is None or not _is_proved_in_time(request.laws, evidence):
+        with_rows = next(run for run in measured if len(run[0].batch.valid) > 1)
+        reach = reaches(model, with_rows, one_row=costly)
     idle = idle_streams(model, runs, read=[name for name in reach if reach[name].is_read])
     for name, stream in model.interface.streams.items():
         if stream.see != "never" and name not in idle:
             reach[name] = replace(reach[name], is_read=True)
-    doubts = probe.doubts
-    if idle:
-        why = f"changing {', '.join(idle)} moves no output, so no leak could show"
-        mend = 'leave it out, or declare it with see="never"'
-        if any(model.interface.streams[name].rising for name in idle):
-            mend += ", or as the clock= if only its order counts"
-        doubts = [*doubts, f"{why}: {mend}"]
+    doubts = [*probe.doubts, *([_doubt_about(idle, model.interface)] if idle else [])]
     applicable = sorted({each.law for each in evidence if each.outcome != "not applicable"})
     evidence += [Evidence(law_id, "unsure", why) for why in doubts for law_id in applicable]
     evidence = with_unmoved_settled(evidence)
@@ -125,6 +117,13 @@ def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Ex
         shown[law.id] = with_hint(found, failure.detail, model.interface, reach, paths[0][0])
     notes = [*probe.notes, *notes_on(model, evidence, lengths, probe.more_lengths, large)]
     return Examination(evidence, shown, every_length, notes, reach)
+
+
+def _doubt_about(idle: Sequence[str], interface: Interface) -> str:
+    mend = 'leave it out, or declare it with see="never"'
+    if any(interface.streams[name].rising for name in idle):
+        mend += ", or as the clock= if only its order counts"
+    return f"changing {', '.join(idle)} moves no output, so no leak could show: {mend}"
 
 
 def _is_proved_in_time(laws: Sequence[Law[Any]], evidence: Sequence[Evidence]) -> bool:

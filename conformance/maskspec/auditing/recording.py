@@ -74,7 +74,9 @@ def recording(
 
     def enter(module: nn.Module, _: object) -> None:
         if get_ident() == own_thread:
-            modules.append(module)
+            # A helper that the model calls but does not hold, such as a kernel's, has no name.
+            is_named = not modules or module in modules[-1].modules() or bool(module.state_dict())
+            modules.append(module if is_named else modules[-1])
 
     def leave(*_: object) -> None:
         if get_ident() == own_thread:

@@ -159,7 +159,7 @@ def _kind_of(call: ModuleCall, conditions: Conditions) -> object:
 def _behaviour(
     model: Model, call: ModuleCall, conditions: Conditions, module: nn.Module, crowded: bool
 ) -> _Behaviour | None:
-    """Of `module`, with the call's matrices, on steps that all differ. None if it draws numbers."""
+    """Of `module`, with the call's weights, on steps that all differ. None if it draws numbers."""
     operations: list[object] = []
 
     def record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
