@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from maskspec import audit, ids
+from maskspec.auditing.conditions import narrow_heads
 from maskspec.reporting.report import Counterexample
 from models import LEAKY
 
@@ -101,7 +102,7 @@ class Positions(nn.Module):
         (lambda model: not model.training and torch.is_grad_enabled(), "failed"),
     ],
 )
-def test_a_mode_is_compared_unless_it_repeats_a_computation(runs_on, status, as_large):
+def test_each_mode_is_compared(runs_on, status, as_large):
     report = audit(Positions(runs_on), ids(50), length=12, laws=["model.documents"], raises=False)
     assert report.results["model.documents"].status == status
 
@@ -158,3 +159,34 @@ def test_an_output_buffer_that_is_written_again_is_not_shared(as_large):
             return buffer.setdefault((leaky.shape, leaky.dtype), leaky.clone()).copy_(leaky)
 
     assert audit(fn, ids(50), length=12, laws=["model.future"], raises=False).status == "fail"
+
+
+def test_an_output_buffer_can_still_be_resized(as_large):
+    embed, buffer = nn.Embedding(50, 8), torch.empty(0)
+
+    def fn(x):
+        hidden = embed(x).detach()
+        return buffer.resize_(hidden.shape).copy_(hidden)
+
+    assert audit(fn, ids(50), length=[6, 12], laws=["model.future"], raises=False).status == "pass"
+    assert fn(torch.zeros(9, 900, dtype=torch.long)).shape == (9, 900, 8)
+
+
+def test_a_cast_that_a_model_keeps_is_not_made_up(as_large):
+    embed, layers, casts = nn.Embedding(50, 8), [nn.Linear(8, 8), nn.Linear(8, 8)], {}
+
+    def fn(x):
+        hidden = embed(x)
+        for layer in layers if torch.is_autocast_enabled("cpu") else ():
+            hidden = hidden @ casts.setdefault(layer, layer.weight.to(torch.bfloat16))
+        return hidden
+
+    audit(fn, ids(50), length=12, laws=["model.future"])
+    assert all(casts[layer].equal(layer.weight.bfloat16()) for layer in layers)
+
+
+def test_only_the_layer_that_gives_the_output_is_narrowed():
+    fused, head = nn.Linear(256, 2048), nn.Linear(256, 3000)
+    with narrow_heads([fused, head], features=3000).around_call("cpu"):
+        inner, logits = fused(torch.ones(256)), head(torch.ones(256))
+    assert len(inner.unique()) > 2000 and len(logits.unique()) <= 256 and len(logits) == 3000

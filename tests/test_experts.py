@@ -150,6 +150,26 @@ def test_a_block_is_not_trusted_for_its_likeness_to_others(fault):
     assert future_of(Layers(fault)).status == "failed"
 
 
+@pytest.mark.parametrize(
+    ("arrange", "size"), [(lambda hidden: hidden.roll(-1, 1), 1), (torch.clone, 1e4)]
+)
+def test_a_block_is_not_trusted_with_another_blocks_arguments(arrange, size):
+    class Told(Experts):
+        def forward(self, hidden, arrange):
+            output = super().forward(hidden)
+            output[:, 150] += arrange(hidden)[:, 150]
+            if hidden.abs().mean() > 500:
+                output[:, 150] += hidden[:, 151]
+            return output
+
+    embed, first, second = nn.Embedding(50, WIDTH), Told(), Told()
+
+    def fn(x):
+        return second(size * first(embed(x), torch.clone), arrange)
+
+    assert future_of(fn).status == "failed"
+
+
 def test_blocks_that_run_one_function_are_tested_once(monkeypatch):
     edited, tested = [], stepwise._tested
 

@@ -31,6 +31,8 @@ class TopK(nn.Module):
         output = F.scaled_dot_product_attention(heads / 8, heads, heads, chosen[:, None])[:, 0]
         if self.fault == "one faint pair" and len(steps) > 151:
             output[:, 150] += 1e-8 * hidden[:, 151]
+        if self.fault == "a gate that rounds to shut" and len(steps) > 151:
+            output[:, 150] += (1 - torch.tensor(18.0).sigmoid()) * hidden[:, 151]
         return output
 
 
@@ -48,7 +50,13 @@ def test_every_pair_is_covered_in_fewer_cases_than_a_sweep():
 
 
 @pytest.mark.parametrize(
-    "fault", ["one later candidate", "short rows take masked keys", "one faint pair"]
+    "fault",
+    [
+        "one later candidate",
+        "short rows take masked keys",
+        "one faint pair",
+        "a gate that rounds to shut",
+    ],
 )
 def test_a_leak_fails(fault):
     torch.manual_seed(0)

@@ -1,5 +1,6 @@
 """Soundness: every dependence that an experiment finds is in the trace."""
 
+import operator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import Tensor
 
 from maskspec import audit
 from maskspec.auditing.memo import Memo
@@ -301,3 +303,23 @@ def test_a_draw_from_another_devices_generator_is_seen(monkeypatch):
     before = generator.get_state()
     assert audit(**mixer(sometimes_two_way), length=6, raises=False).status == "fail"
     assert torch.equal(before, generator.get_state())
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        Tensor.add_,
+        lambda mask, pair: torch._foreach_add_([mask], [pair]),
+        lambda mask, pair: mask.map_(pair, operator.add),
+        lambda mask, pair: np.add(mask.numpy(), pair.numpy(), out=mask.numpy()),
+    ],
+)
+def test_a_mask_that_changes_between_two_uses_is_read_again(add):
+    def mix(_, hidden):
+        mask, pair = torch.ones(30, 30).tril(), torch.zeros(30, 30)
+        pair[20, 21] = 1
+        before = mask.to(hidden) @ hidden
+        add(mask, pair)
+        return before + mask.to(hidden) @ hidden
+
+    assert audit(**mixer(mix), length=30, laws=["model.future"], raises=False).status == "fail"

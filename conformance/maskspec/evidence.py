@@ -35,7 +35,7 @@ class Evidence:
     case: Mapping[str, Any] = field(default_factory=dict)
     """The choices that build the case again."""
     detail: Any = None
-    """What failed, or the computation that a proof is of."""
+    """What failed."""
     place: Hashable = None
     """For a model, the trace or the sweep that this belongs to."""
     columns: tuple[int, ...] = ()

@@ -67,6 +67,7 @@ def lined_up(
         unjudged=unjudged - per_row,
         per_row=per_row,
         per_key=frozenset(per_key),
+        features=(0, *main[min(main)])[-1],
     )
 
 

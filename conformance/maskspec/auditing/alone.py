@@ -50,20 +50,20 @@ def outputs_alone(
     edit: Edit | None,
     *,
     in_float64: bool = False,
-    stand_in: nn.Module | None = None,
+    substitute: nn.Module | None = None,
     within: AbstractContextManager[object] | None = None,
 ) -> tuple[list[Tensor], bool]:
     """Each output that has steps, as (steps, features), and whether the call drew numbers.
 
-    A `stand_in` is called in the module's place, and is lent its learnt weights.
+    A `substitute` is called in the module's place, and is lent its learnt weights.
     """
-    module = call.module if stand_in is None else stand_in
+    module = call.module if substitute is None else substitute
     model.before_call(f"a call of {type(module).__name__} alone", call.steps)
     model.make_ready(conditions)
     if module is not call.module:
         _lend_weights(call.module, module)
     arguments = list(_edited(call, edit or Edit(np.zeros(call.steps, bool), noise=0)))
-    for place in call.weights:  # As a gate that its parent holds is.
+    for place in call.weights:  # Its parent may hand it a gate, which is jittered like its own.
         if (weight := arguments[place]).is_floating_point():
             is_still = (weight == 0) | (weight.min() == weight.max())
             arguments[place] = weight + is_still * (-JITTER if in_float64 else JITTER)
@@ -87,7 +87,7 @@ def outputs_alone(
 
 
 def _lend_weights(lender: nn.Module, borrower: nn.Module) -> None:
-    """Until the model is next made ready. Whole numbers are a mask, and one number a gate: those stay."""
+    """Until the model is next made ready. Masks of whole numbers stay, and so do single gates."""
     lent = dict(lender.named_parameters())
     for name, own in list(borrower.named_parameters()):
         other = lent.get(name, own)

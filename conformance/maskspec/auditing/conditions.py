@@ -136,18 +136,22 @@ def nudged(dtype: str, tables_too: bool) -> Condition:
     return Condition(f"nudged in {dtype} {tables_too}", prepare=nudge, alters=True)
 
 
-def narrow_heads(modules: Iterable[nn.Module]) -> Condition | None:
-    """Other weights for each far wider layer, such as a vocabulary's: its first rows, repeated.
+def narrow_heads(modules: Iterable[nn.Module], features: int) -> Condition | None:
+    """Other weights for a wide layer that gives the output's `features`: its first rows, repeated.
 
     So few rows still tell all its inputs apart, at a small part of the cost. None without one.
     """
     layers = (each for each in modules if type(each) is nn.Linear and "forward" not in vars(each))
-    heads = [layer for layer in layers if layer.out_features >= 8 * max(layer.in_features, 256)]
+    heads = [
+        layer
+        for layer in layers
+        if features == layer.out_features >= 8 * max(layer.in_features, 256)
+    ]
 
-    def repeating(head: nn.Linear, features: Tensor) -> Tensor:
+    def repeating(head: nn.Linear, hidden: Tensor) -> Tensor:
         rows, (times, rest) = head.in_features, divmod(head.out_features, head.in_features)
         bias = None if head.bias is None else head.bias[:rows]
-        part = nn.functional.linear(features, head.weight[:rows], bias)
+        part = nn.functional.linear(hidden, head.weight[:rows], bias)
         return torch.cat([*[part] * times, part[..., :rest]], -1)
 
     def narrowed(_: str) -> AbstractContextManager[object]:

@@ -25,8 +25,8 @@ _SAMPLED_CUTS = 3
 def sweep_of(run: Run, exact: bool) -> Hashable:
     """Cases that agree in this share one sweep, which the first to need it makes."""
     case, conditions, tasks = run
-    batch, is_extra = case.batch, exact or "sweep if suspected" in tasks
-    arithmetic = FLOAT64 in conditions, COMPILED in conditions, is_extra
+    batch, is_under_extra = case.batch, exact or "sweep if suspected" in tasks
+    arithmetic = FLOAT64 in conditions, COMPILED in conditions, is_under_extra
     layout = (
         (batch.has_pads, bool(batch.segment_ids.any())) if "sweep each layout" in tasks else None
     )

@@ -19,6 +19,8 @@ from maskspec.auditing.rewrites import with_one_draw
 
 _PRODUCTS = ("mm", "addmm", "bmm", "_grouped_mm")
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_DROP_OUT = ("dropout", "scaled_dot_product_attention")
+_AUTOCAST_A_WEIGHT = ("linear", "addmm", "matmul", "__matmul__")
 _LEAST_WORK = 2**22
 """Multiplications. Below this, skipping a product saves nothing."""
 _LEAST_CELLS = 2**16
@@ -30,15 +32,12 @@ _READ_WHOLE = ("tolist", "numpy", "__array__", "item", "__int__", "__repr__", "_
 
 
 class DryRun:
-    """One call on these inputs. `results` holds what earlier operations of each signature gave.
-
-    It is to be made under the call's conditions.
-    """
+    """One call on these inputs. `results` holds what earlier operations of each signature gave."""
 
     def __init__(self, inputs: Iterable[Any], results: Memo[Any]) -> None:
         self.operations: list[object] = []
         self._results = results
-        self._autocasts = torch.is_autocast_enabled("cpu")
+        self._is_in_a_product = False
         self._from_input: WeakSet[UntypedStorage] = WeakSet(_storages(tensors_in(inputs)))
         self._from_made_up: WeakSet[UntypedStorage] = WeakSet()
 
@@ -69,22 +68,28 @@ class DryRun:
     def function_result(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Dropout is cut short here, above the dispatcher, where it is still one call."""
         name = getattr(func, "__name__", "")
-        if name not in ("dropout", "scaled_dot_product_attention"):
+        if name not in (*_DROP_OUT, *_AUTOCAST_A_WEIGHT):
             return func(*args, **kwargs)
-        first = tensors_in((*args, *kwargs.values()))[:1]
-        if not any(storage in self._from_input for storage in _storages(first)):
+        given = _storages(tensors_in((*args, *kwargs.values())))
+        if not any(storage in self._from_input for storage in given):
             return func(*args, **kwargs)
-        return with_one_draw(func, args, kwargs)
+        if name in _DROP_OUT:
+            return with_one_draw(func, args, kwargs)
+        self._is_in_a_product = True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._is_in_a_product = False
 
-    def result(self, call: Dispatched, constants: Hashable = None) -> Any:
-        """If some cells of the result are constants, `constants` says which values those have."""
+    def result(self, call: Dispatched, constants_id: Hashable = None) -> Any:
+        """`constants_id` stands for the values of any constants in the result."""
         operator, given = call.operator, _storages(call.tensors)
         reads_values = not (operator.is_view or operator.is_shape_only or operator.is_uninitialised)
         is_from_input = any(storage in self._from_input for storage in given)
         if not reads_values or not (is_from_input or self._is_autocast_of_a_weight(call)):
             return call.run()
         if len(given) == len(call.tensors) and _is_worth_skipping(call):
-            result, is_made_up = self._reused(call, constants)
+            result, is_made_up = self._reused(call, constants_id)
         else:
             result, is_made_up = call.run(), False
         made = _storages(tensors_in([result]))
@@ -94,19 +99,20 @@ class DryRun:
         return result
 
     def _is_autocast_of_a_weight(self, call: Dispatched) -> bool:
-        is_cast = self._autocasts and call.operator.name == "_to_copy"
+        """Inside a product with the input, where the model never sees the cast."""
+        is_cast = self._is_in_a_product and call.operator.name == "_to_copy"
         return is_cast and type(call.args[0]) is torch.nn.Parameter
 
-    def _reused(self, call: Dispatched, constants: Hashable) -> tuple[Any, bool]:
+    def _reused(self, call: Dispatched, constants_id: Hashable) -> tuple[Any, bool]:
         """The result of the first operation of this signature, and whether it is made up."""
-        key = call.signature, constants, torch.is_inference_mode_enabled()
+        key = call.signature, constants_id, torch.is_inference_mode_enabled()
         if (result := self._results.get(key)) is None:
-            result = _without_multiplying(call) if constants is None else None
+            result = _without_multiplying(call) if constants_id is None else None
             if result is None:
                 result = call.run()
                 if not _is_reusable(call, result):
                     return result, False
-                for part in tensors_in([result]) if constants is None else ():
+                for part in tensors_in([result]) if constants_id is None else ():
                     part.nan_to_num_().clamp_(-_LARGEST_VALUE, _LARGEST_VALUE)
             self._results.keep(key, result, sum(part.nbytes for part in tensors_in([result])))
         elif call.operator.draws and call.operator.name != _ATTENTION:

@@ -98,7 +98,7 @@ def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Ex
     # The first case need not make again the call that was just made for it.
     begun = [replace(begun[0], model=timed)] if measured[0] is runs[0] else []
     evidence = list(engine.search(drawn, request.laws, partial(judge, timed, begun=begun)))
-    if reach is None or not _is_proved_in_time(request.laws, evidence):
+    if reach is None or not _is_proved_causal(request.laws, evidence):
         with_rows = next(run for run in measured if len(run[0].batch.valid) > 1)
         reach = reaches(model, with_rows, one_row=costly)
     idle = idle_streams(model, runs, read=[name for name in reach if reach[name].is_read])
@@ -126,7 +126,7 @@ def _doubt_about(idle: Sequence[str], interface: Interface) -> str:
     return f"changing {', '.join(idle)} moves no output, so no leak could show: {mend}"
 
 
-def _is_proved_in_time(laws: Sequence[Law[Any]], evidence: Sequence[Evidence]) -> bool:
+def _is_proved_causal(laws: Sequence[Law[Any]], evidence: Sequence[Evidence]) -> bool:
     """Whether traces show that no output reaches further ahead than it may."""
     by_cuts = {law.id for law in laws if law.by_cuts}
     outcomes = {each.outcome for each in evidence if each.law in by_cuts}

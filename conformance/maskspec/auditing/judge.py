@@ -10,10 +10,10 @@ import numpy as np
 from maskspec.auditing.calls import Calls
 from maskspec.auditing.conditions import Condition, Conditions, narrow_heads
 from maskspec.auditing.cuts import cuts_for, in_single_rows, sweep_of
+from maskspec.auditing.due import Due, compares, due_for
 from maskspec.auditing.experiments import evidence_from, with_scale_found
 from maskspec.auditing.model import Model
 from maskspec.auditing.proof import cleared_at_these_values, place_of, proofs
-from maskspec.auditing.retiring import Due, compares, due_for, repeats_a_computation
 from maskspec.auditing.schedule import LARGE_MODEL, Run
 from maskspec.engine import SMALL
 from maskspec.evidence import DOUBTS, Evidence
@@ -72,10 +72,9 @@ def judge(
         # Once a law has failed, rows may be mixed, and a cut for each would seldom settle anything.
         rows_apart=not case.batch.has_pads and all(each.outcome != "failed" for each in earlier),
     )
-    is_repeat = "unless repeated" in tasks and repeats_a_computation(traced, earlier)
     for law in applying:
         own = [each for each in (*earlier, *traced) if each.law == law.id]
-        due = due_for(law, run, own, is_repeat)
+        due = due_for(law, run, own)
         try:
             if due.open_columns or due.confirming_edits or due.compares:
                 yield from _experiments(bench, law, due, own)
@@ -93,7 +92,7 @@ def _cheaper(calls: Calls, run: Run, evidence: Sequence[Evidence]) -> Condition 
     place = place_of(case, conditions)
     outcomes = {each.outcome for each in evidence if each.place == place}
     is_traced = outcomes and outcomes <= {"proved", "covered"}
-    return narrow_heads(model.isolation.modules) if is_traced else None
+    return narrow_heads(model.isolation.modules, model.features) if is_traced else None
 
 
 def _experiments(
@@ -109,7 +108,7 @@ def _experiments(
         if cleared:
             yield replace(cleared, law=law.id, place=sweep)
             unswept = sorted(set(unswept) - set(cleared.columns))
-            due = replace(due, regroups=not unswept)
+            due = replace(due, is_covered=not unswept)
     attempt = partial(_attempt, bench, law, due)
     is_ambiguous, edits = any(each.outcome == "ambiguous" for each in own), 0
     for cut in cuts_for(run, due.open_columns, unswept, bench.rows_apart) if law.by_cuts else [0]:
@@ -131,7 +130,7 @@ def _experiments(
 
 def _attempt(bench: _Bench, law: Law[Any], due: Due, experiment: Experiment) -> list[Evidence]:
     """Whatever does not hold under the cheaper condition is tried again without it."""
-    known = {"exact": due.exact, "unsteady": bench.unsteady, "regroups": due.regroups}
+    known = {"exact": due.exact, "unsteady": bench.unsteady, "is_covered": due.is_covered}
     under = partial(evidence_from, bench.calls, law.id, experiment)
     if bench.cheaper:
         found = under((*bench.conditions(), bench.cheaper), **known)

@@ -34,7 +34,8 @@ from maskspec_spec.models import Experiment
 from maskspec_spec.oracle import position_ids
 from maskspec_spec.streams import TIME
 
-_MEMO_BYTES = 2**27
+_LABEL_BYTES = 2**27
+_MADE_UP_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -64,13 +65,15 @@ class Model:
     """The paths of those with one value for each row, as a pooler gives. Each column repeats it."""
     per_key: frozenset[str] = frozenset()
     """The paths of those with a second time axis, such as attention weights."""
+    features: int = 0
+    """The last axis of the first output array."""
     warm_up: int = 0
     """How many first columns are NaN whatever the input, as those of a rolling mean are."""
     moving_state: str = ""
     """The name of anything in its modules that each call moves on, such as a counter."""
     bypassed: Bypassed = field(default_factory=Bypassed)
-    labelled: Memo[Labelled] = field(default_factory=lambda: Memo(_MEMO_BYTES))
-    made_up: Memo[Any] = field(default_factory=lambda: Memo(_MEMO_BYTES))
+    labelled: Memo[Labelled] = field(default_factory=lambda: Memo(_LABEL_BYTES))
+    made_up: Memo[Any] = field(default_factory=lambda: Memo(_MADE_UP_BYTES))
     before_call: Callable[[str, int], None] = field(default=progress.announce)
 
     def inputs(self, batch: Batch, conditions: Conditions) -> dict[str, Any]:
@@ -153,6 +156,7 @@ class Model:
         reseed(seed, generators)
         device_type = self._first_tensor().device.type
         with ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)  # Else it lasts while any autocast does.
             stack.enter_context(private.compilation(COMPILED in conditions))
             for condition in conditions:
                 try:
@@ -205,7 +209,10 @@ class Model:
         ):
             arrays = self.stepped(inputs, pieces) if pieces else self.invoke(batch, inputs)
         judged, width = self.judged(arrays, batch), len(self.interface.output_steps(batch.length))
-        values = {path: as_tensor(array) for path, array in judged.items()}
+        values = {
+            path: array.detach() if dry and isinstance(array, Tensor) else as_tensor(array)
+            for path, array in judged.items()
+        }
         same = {n: np.array_equal(to_numpy(inputs[n]), given[n], equal_nan=True) for n in inputs}
         return Output(
             {p: untrimmed(self.by_columns(v), batch, width) for p, v in values.items()},

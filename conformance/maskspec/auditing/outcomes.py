@@ -34,12 +34,12 @@ def outcome_of(
     *,
     exact: bool = False,
     unsteady: bool = False,
-    regroups: bool = False,
+    is_covered: bool = False,
 ) -> Finding:
     """Raises Violation if the model refuses a call, and NoEvidence if the calls cannot tell.
 
     `exact` says that a right model would repeat its output to the last bit, and `unsteady` that
-    equal calls have been seen to differ. `regroups` says that a trace covers every pair, so that
+    equal calls have been seen to differ. `is_covered` says that a trace covers every pair, so that
     what moves within rounding is rounding.
     """
     require(experiment.judged.any(), NOTHING_JUDGED)
@@ -80,7 +80,7 @@ def outcome_of(
             return "failed", "", replace(gap, threshold=threshold)
     if gap.unreadable:
         return _on_nan(calls, first, second, gap)
-    return ("held", "", None) if regroups else _within_rounding(calls, gap, dtype)
+    return ("held", "", None) if is_covered else _within_rounding(calls, gap, dtype)
 
 
 def _is_reshaped(experiment: Experiment) -> bool:

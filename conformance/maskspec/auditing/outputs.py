@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from maskspec.arrays import to_numpy
-from maskspec.auditing import private
 from maskspec_spec.batch import Batch
 from maskspec_spec.law import Violation
 
@@ -57,8 +56,6 @@ def as_tensor(array: Any) -> Tensor:
         if not isinstance(array, Tensor):
             return torch.from_numpy(np.ascontiguousarray(to_numpy(array)))
         values = torch.view_as_real(array.resolve_conj()) if array.is_complex() else array
-        if values.is_cpu and values.is_contiguous() and values.untyped_storage().resizable():
-            return private.lazy_copy(values.detach())
         return values.detach().clone(memory_format=torch.contiguous_format)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Violation(f"gave an output that cannot be read: {error}") from error

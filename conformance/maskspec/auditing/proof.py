@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 from operator import and_
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -23,11 +23,18 @@ from maskspec_spec.law import Violation
 from maskspec_spec.models import ModelCase
 
 
-def place_of(case: ModelCase, conditions: Conditions) -> Hashable:
-    """What one trace covers: a code path and a layout."""
+class Place(NamedTuple):
+    """What one trace covers."""
+
+    path: Conditions
+    shape: tuple[int, ...]
+    layout: Hashable
+
+
+def place_of(case: ModelCase, conditions: Conditions) -> Place:
     batch, path = case.batch, tuple(c for c in conditions if not c.alters)
     layout = [a.tobytes() for a in (batch.valid, batch.segment_ids, *batch.other_valid.values())]
-    return path, batch.length, len(batch.valid), *layout, batch.omitted
+    return Place(path, batch.valid.shape, (tuple(layout), batch.omitted))
 
 
 def proofs(
@@ -35,10 +42,11 @@ def proofs(
 ) -> Iterator[Evidence]:
     """One trace for all the laws. If that leaves doubt, one for each, to tell whose it is."""
     (case, conditions, tasks), model = run, calls.model
-    where: dict[str, Any] = {"condition": named(conditions), "place": place_of(case, conditions)}
-    # These are extras: if they cannot be traced, a proof stands without them.
-    is_extra = conditions[-1] in EXTRA or "sample" in tasks
-    if "sample" in tasks and any(e.place == where["place"] for e in earlier):
+    place = place_of(case, conditions)
+    where: dict[str, Any] = {"condition": named(conditions), "place": place}
+    # If these cannot be traced, a proof stands without them.
+    is_optional = conditions[-1] in EXTRA or "sample" in tasks
+    if "sample" in tasks and any(e.place == place for e in earlier):
         return
     if "sample" in tasks and "confirm" not in tasks and model.bypassed.modules:
         return  # Each further shape would test the modules anew.
@@ -47,17 +55,16 @@ def proofs(
         with suppress(Violation):
             plain = calls.first(case.batch, conditions)
     # A path is chosen by the conditions and the shape, so each is compared in its first layout.
-    is_new = not any(
-        isinstance(e.place, tuple) and e.place[:3] == where["place"][:3] for e in earlier
-    )
+    places = (each.place for each in earlier if isinstance(each.place, Place))
+    is_new = all((each.path, each.shape) != (place.path, place.shape) for each in places)
     call = partial(traced_call, model, case, conditions, plain=plain, compares_operations=is_new)
-    trace = partial(_bypassing, model, conditions, call, is_extra="sample" in tasks)
+    trace = partial(_bypassing, model, conditions, call, briefly="sample" in tasks)
     try:
         found = dict.fromkeys(allowed, trace(reduce(and_, allowed.values())))
         if len(allowed) > 1 and any(each.suspects for each in found.values()):
             found = {law_id: trace(dependency) for law_id, dependency in allowed.items()}
     except Abstain as why:
-        if is_extra and not isinstance(why, Mixes):
+        if is_optional and not isinstance(why, Mixes):
             return
         # A module that mixes steps shows where to look first.
         moved = [step % len(case.columns) for step in why.moved] if isinstance(why, Mixes) else []
@@ -70,23 +77,20 @@ def proofs(
         elif traced.bypassed:
             yield evidence(outcome="covered", sampled=_kinds(traced), draws=traced.draws)
         else:
-            yield evidence(outcome="proved", detail=traced.computation)
+            yield evidence(outcome="proved")
 
 
 def cleared_at_these_values(
     calls: Calls, run: Run, allowed: Dependency, columns: Sequence[int]
 ) -> Evidence | None:
-    """Which of the columns a sweep could find nothing at, by one trace of the batch it would edit.
-
-    A trace sees a leak of any size, so it needs no float64.
-    """
+    """The columns at which a sweep could find nothing, by one trace of the batch it would edit."""
     (case, conditions, _), model = run, calls.model
-    conditions = tuple(condition for condition in conditions if condition != FLOAT64)
     path = tuple(condition for condition in conditions if not condition.alters)
+    in_its_dtype = tuple(each for each in conditions if each in (*path, FLOAT64))
     try:
         plain = calls.first(case.batch, conditions)
         trace = partial(traced_at_these_values, model, case, conditions, plain=plain)
-        traced = _bypassing(model, path, trace, allowed, is_extra=False)
+        traced = _bypassing(model, in_its_dtype, trace, allowed, briefly=FLOAT64 in conditions)
     except (Abstain, Violation):
         return None
     if traced.draws:  # One draw shows too little of a module that is only sampled.
@@ -121,7 +125,7 @@ def _bypassing(
     conditions: Conditions,
     trace: Callable[[Dependency], Traced],
     allowed: Dependency,
-    is_extra: bool,
+    briefly: bool,
 ) -> Traced:
     """Where the trace gives up inside a module, try again round it, and then round its parents.
 
@@ -135,7 +139,7 @@ def _bypassing(
             traced = trace(allowed)
             if traced.bypassed:
                 return replace(
-                    traced, draws=check_stepwise(model, traced.bypassed, conditions, is_extra)
+                    traced, draws=check_stepwise(model, traced.bypassed, conditions, briefly)
                 )
             return traced
         except Violation as refusal:

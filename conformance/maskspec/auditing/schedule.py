@@ -27,7 +27,6 @@ Task = Literal[
     "compare layout",  # Only those about pads, documents and caches.
     "briefly",  # Make each kind of change once.
     "unless held",  # Confirm and compare only what did not hold in this mode at this length.
-    "unless repeated",  # Nor compare a computation that an earlier trace shows to have been run.
     "sweep",  # Try every cut that no proof covers, and not just a few.
     "sweep each layout",  # The same, and again with pads, with documents, and with both.
     "sweep if suspected",  # Only where the last condition alone is what leaves a trace in doubt.
@@ -164,7 +163,6 @@ def _sparingly(
     if rank and not leads:
         return _edges(path, every, "trace")
     manner: list[Task] = [] if leads and length < _MIDDLING else ["briefly"]
-    manner += [] if leads else ["unless repeated"]
     # Comparing calls of other shapes tries the real kernels too, if less finely than an edit.
     confirms = (path in main or not is_long) and (rank == 0 or length == lengths[-1])
     tasks: list[Task] = ["trace", "compare", *manner]

@@ -6,7 +6,7 @@ and leaves the second, whose output must not move. Twelve edits serve 924 steps.
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, count, islice
 from math import comb
 from typing import Any
@@ -30,23 +30,12 @@ from maskspec.auditing.dispatched import Dispatched
 from maskspec.auditing.model import Model
 from maskspec.auditing.schedule import SMALL_MODEL
 from maskspec.auditing.snapshot import Snapshot
-from maskspec.auditing.trace.bypass import ModuleCall
+from maskspec.auditing.trace.bypass import Behaviour, ModuleCall, Tested
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.tolerance import SCALES, regrouping_error
 
 _MOST_COMPARED = 2
 """If layers all differ, comparing each with every other would cost more than testing them."""
-
-
-@dataclass(frozen=True)
-class _Behaviour:
-    """What a module does on one input. Two that agree in it are taken for one function."""
-
-    settings: object
-    """The numbers and flags that it holds, its mode aside."""
-    outputs: list[int]
-    """A hash of each."""
-    operations: list[object]
 
 
 def separating_edits(steps: int) -> Bools:
@@ -89,33 +78,36 @@ def check_stepwise(
 
 
 def _check_one(
-    model: Model, call: ModuleCall, conditions: Conditions, tested: list[Any], briefly: bool
+    model: Model, call: ModuleCall, conditions: Conditions, tested: list[Tested], briefly: bool
 ) -> bool:
-    """`tested` holds the calls of this kind that passed, each with its ways to behave."""
+    """`tested` holds the calls of this kind that passed."""
     jittered = (*conditions, JITTERED)
-    for other, varied, behaviours in tested[-_MOST_COMPARED:]:
-        behaviour = _behaviour(model, other, jittered, call.module, crowded=True)
-        if behaviour in behaviours:
+    for other in tested[-_MOST_COMPARED:]:
+        behaviour_on = partial(_behaviour, model, other.call, jittered, call.module)
+        crowded = behaviour_on(crowded=True)
+        if crowded is None or call.operations - Counter(func for func, _ in crowded.operations):
+            continue  # Its own input takes it down a path that the other's does not.
+        if crowded in other.on_crowded_steps:
             return False
         # Other operations may give the very same outputs, as those for a backward pass do.
-        if _agree(behaviour, behaviours[0]) and _agree(
-            _behaviour(model, other, jittered, call.module, crowded=False), varied
+        if _agree(crowded, other.on_crowded_steps[0]) and _agree(
+            behaviour_on(crowded=False), other.on_varied_steps
         ):
             if not briefly:
                 _test_in_float64(model, call, conditions, rounds=False)
-            behaviours.append(behaviour)
+            other.on_crowded_steps.append(crowded)
             return False
     edits = [*_crowding_edits(call.steps), *_covering_edits(call.steps)]
     largest, draws = _tested(model, call, jittered, edits)
     if not briefly:
         _test_in_float64(model, call, conditions, rounds=bool(largest))
-    if not draws:
-        varied, crowded = (_behaviour(model, call, jittered, call.module, c) for c in (False, True))
-        tested += [(call, varied, [crowded])] if crowded else []
+    behaviour_on = partial(_behaviour, model, call, jittered, call.module)
+    if not draws and (crowded := behaviour_on(crowded=True)):
+        tested.append(Tested(call, behaviour_on(crowded=False), [crowded]))
     return draws
 
 
-def _agree(one: _Behaviour | None, other: _Behaviour | None) -> bool:
+def _agree(one: Behaviour | None, other: Behaviour | None) -> bool:
     if one is None or other is None:
         return False
     return (one.settings, one.outputs) == (other.settings, other.outputs)
@@ -144,11 +136,11 @@ def _test_in_float64(model: Model, call: ModuleCall, conditions: Conditions, rou
 
 
 def _kind_of(call: ModuleCall, conditions: Conditions) -> object:
-    """The module's class, the shapes of its arguments, and the values of constant ones."""
+    """The module's class, the shapes of its inputs, and the values of its other arguments."""
 
     def described(place: int, value: Any) -> object:
         if not isinstance(value, Tensor):
-            return repr(value) if isinstance(value, int | float | str | None) else type(value)
+            return repr(value) if isinstance(value, int | float | str | None) else id(value)
         is_fixed = place in call.constants or place in call.weights
         return value.shape, value.dtype, is_fixed and hash(to_numpy(value).tobytes())
 
@@ -158,26 +150,26 @@ def _kind_of(call: ModuleCall, conditions: Conditions) -> object:
 
 def _behaviour(
     model: Model, call: ModuleCall, conditions: Conditions, module: nn.Module, crowded: bool
-) -> _Behaviour | None:
+) -> Behaviour | None:
     """Of `module`, with the call's weights, on steps that all differ. None if it draws numbers."""
-    operations: list[object] = []
+    operations: list[tuple[object, object]] = []
 
     def record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dispatched = Dispatched(func, args, kwargs)
         if not dispatched.operator.is_view:  # Gradients add views, and their strides show anyway.
-            operations.append(dispatched.signature)
+            operations.append((func, dispatched.signature))
         return dispatched.run()
 
     edit = Edit(np.ones(call.steps, bool))
     if crowded:  # Three steps in four go to the same experts, and the rest reach the others.
         edit = Edit(np.arange(call.steps) % 4 > 0, source=0, noise=0.05)
     outputs, draws = outputs_alone(
-        model, call, conditions, edit, stand_in=module, within=private.OperationMode(record)
+        model, call, conditions, edit, substitute=module, within=private.OperationMode(record)
     )
     held = Snapshot(module.modules()).summary(tensors=False)
     settings = [(name, value) for name, value in held if name != "training"]
     hashes = [hash(to_numpy(output).tobytes()) for output in outputs]
-    return None if draws else _Behaviour(settings, hashes, operations)
+    return None if draws else Behaviour(settings, hashes, operations)
 
 
 def _names(model: Model, call: ModuleCall, conditions: Conditions) -> Counter[object]:

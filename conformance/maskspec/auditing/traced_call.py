@@ -36,8 +36,6 @@ class Traced:
     """The calls that were not traced, but taken to be step-wise."""
     draws: bool = False
     """Whether those draw random numbers."""
-    computation: object = None
-    """Equal for two calls that run the same operations on the same constants."""
 
 
 def traced_call(
@@ -60,7 +58,7 @@ def traced_call(
         # It may be the made-up values that the model refuses, or that spoil a constant.
         with suppress(_Unreadable):
             traced, tracer = trace(None, dry=True)
-            if compares_operations and tracer.was_noticed:
+            if compares_operations and tracer.asked_for_overrides:
                 plain = _plain_if_it_differs(model, case, conditions, tracer.operations)
             if plain is None and not traced.suspects:
                 return traced
@@ -72,7 +70,7 @@ def traced_at_these_values(
 ) -> Traced:
     """The same for this batch, these weights and these draws, where a sweep would try as much."""
     traced, tracer = _traced(model, case, conditions, allowed, plain, at_these_values=True)
-    if tracer.was_noticed:
+    if tracer.asked_for_overrides:
         raise Abstain("its plain call may take a fused path")
     return traced
 
@@ -121,8 +119,7 @@ def _traced(
         doubtful |= (column_zero + case.columns < first) | (last < column_zero + case.columns)
         _check_values(model.by_columns(array.detach()), case, plain, path)
     suspects = tuple(np.flatnonzero((doubtful & case.real).any(axis=0)).tolist())
-    computation = tracer.computation(arrays.values())
-    return Traced(suspects, tracer.bypassed_calls, computation=computation), tracer
+    return Traced(suspects, tracer.bypassed_calls), tracer
 
 
 def _check_traceable(model: Model, conditions: Conditions, allowed: Dependency) -> None:

@@ -82,6 +82,8 @@ def _result(law: Law[Any], evidence: Iterable[Evidence]) -> LawResult:
             "by experiment, and every pair of steps is covered: "
             f"{_places(cleared)} by a trace that holds for the sampled values and weights"
         )
+        if sampled := ", ".join(sorted({name for each in cleared for name in each.sampled})):
+            reason += f", round {sampled}, which kept steps apart when sampled"
     else:
         status, reason = "held", "by experiment" if found["unproved"] else ""
     return LawResult(law.id, status, law.summary, reason, held + len(found["failed"]))

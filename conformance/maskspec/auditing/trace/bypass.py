@@ -4,6 +4,7 @@ A module is step-wise if each step of its output reads only that step of its inp
 experts does. A step is whatever the leading axes count, rows included.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
@@ -27,17 +28,6 @@ from maskspec.auditing.trace.shadows import (
 )
 
 
-@dataclass
-class Bypassed:
-    """What one audit has learnt of the modules that its traces go round."""
-
-    modules: set[nn.Module] = field(default_factory=set)
-    mixing: set[type] = field(default_factory=set)
-    """The kinds that were tried, and are not step-wise."""
-    tested: dict[object, list[Any]] = field(default_factory=dict)
-    """For each kind of call that kept steps apart, its inputs and how the module behaved."""
-
-
 @dataclass(frozen=True, eq=False)
 class ModuleCall:
     """One call of a bypassed module, which can be made again on other values."""
@@ -53,6 +43,39 @@ class ModuleCall:
     """Which of them are weights, or made of weights."""
     constants: list[int]
     state: object
+    operations: Counter[object] = field(default_factory=Counter)
+    """How often it ran each, views aside."""
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a module does on one input. Two that agree in it are taken for one function."""
+
+    settings: object
+    """The numbers and flags that it holds, its mode aside."""
+    outputs: list[int]
+    """A hash of each."""
+    operations: list[tuple[object, object]]
+    """Each with its signature."""
+
+
+@dataclass(frozen=True)
+class Tested:
+    call: ModuleCall
+    on_varied_steps: Behaviour | None
+    on_crowded_steps: list[Behaviour]
+    """Its own, and then those of other operations that gave the same outputs."""
+
+
+@dataclass
+class Bypassed:
+    """What one audit has learnt of the modules that its traces go round."""
+
+    modules: set[nn.Module] = field(default_factory=set)
+    mixing: set[type] = field(default_factory=set)
+    """The kinds that were tried, and are not step-wise."""
+    tested: dict[object, list[Tested]] = field(default_factory=dict)
+    """For each kind of call, those that kept steps apart."""
 
 
 def step_axes(tensor: Any, steps: int) -> int | None:
@@ -101,6 +124,8 @@ class Bypass:
 
     def note(self, call: Dispatched, result: Any) -> None:
         """What it makes or overwrites may depend on anything, unless it returns that."""
+        if not call.operator.is_view:
+            self.call.operations[call.func] += 1
         given = {tensor.untyped_storage(): tensor for tensor in call.tensors}
         if any(storage not in self.own and self._varies(x) for storage, x in given.items()):
             raise Abstain("it reads a value of the input that it was not given")

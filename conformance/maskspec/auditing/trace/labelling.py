@@ -4,17 +4,15 @@ Layers repeat, and so do traces. An operation that is given what an earlier one 
 one's labels, and its rule does not run again.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from maskspec.auditing import private
-from maskspec.auditing.dispatched import Dispatched, tensors_in
+from maskspec.auditing.dispatched import Dispatched
 from maskspec.auditing.dry_run import DryRun
 from maskspec.auditing.memo import Memo
 from maskspec.auditing.trace import elementwise, mixing  # noqa: F401  (they fill RULES)
@@ -40,34 +38,34 @@ _BOUNDED = ("sigmoid", "tanh", "clamp", "clamp_max", "minimum", "nan_to_num", "r
 _READ_THE_SIGN_OF_ZERO = ("copysign", "signbit", "atan2", "angle")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Labelled:
     """All that labelling one operation did."""
 
     cells: list[Cells | None]
     layouts: list[object]
-    constants: Hashable
+    constants_id: Hashable
     """Stands for the values of the constants among its results. None if there are none."""
     overflows: bool
     extremes: bool
 
 
+@dataclass(frozen=True)
 class Labeller:
-    def __init__(self, shadows: Shadows, memo: Memo[Labelled], dry: DryRun | None) -> None:
-        self.shadows, self.memo, self.dry = shadows, memo, dry
-        self.steps: list[object] = []
-        """Each operation so far, with the numbers of the storages that it read and wrote."""
-        self._numbers: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
-        self._unused_numbers = count()
+    shadows: Shadows
+    memo: Memo[Labelled]
+    dry: DryRun | None
 
-    def numbered(self, values: Iterable[Any]) -> list[int]:
-        """Storages are numbered in the order in which they are first seen."""
-        storages = (tensor.untyped_storage() for tensor in tensors_in(values))
-        return [self._numbers.setdefault(each, next(self._unused_numbers)) for each in storages]
-
-    def result(self, call: Dispatched, constants: Hashable = None) -> Any:
+    def result(self, call: Dispatched, constants_id: Hashable = None) -> Any:
         """Without labels."""
-        return self.dry.result(call, constants) if self.dry else call.run()
+        result = self.dry.result(call, constants_id) if self.dry else call.run()
+        returns_what_it_writes = call.tensors and result is call.tensors[0]
+        # The schema of batch norm does not say that it writes to its statistics.
+        if (
+            call.operator.writes or "batch_norm" in call.operator.name
+        ) and not returns_what_it_writes:
+            self.shadows.forget_contents(call.tensors)
+        return result
 
     def labelled_result(self, call: Dispatched) -> Any:
         """NotImplemented if the operation needs decomposing."""
@@ -85,13 +83,8 @@ class Labeller:
             return NotImplemented if call.operator.may_copy else call.run()
         key = self._key(call)
         if key is not None and (known := self.memo.get(key)):
-            result = self._as_before(call, known)
-        else:
-            result = self._by_its_rule(call, key)
-            known = self.memo.get(key)
-        if result is not NotImplemented:
-            self.steps.append((known or object(), self.numbered([call.tensors, result])))
-        return result
+            return self._as_before(call, known)
+        return self._by_its_rule(call, key)
 
     def _key(self, call: Dispatched) -> Hashable:
         """Everything that a rule can read. None if that cannot be told."""
@@ -106,7 +99,7 @@ class Labeller:
         return call.signature, shadows.top, shadows.extremes, *contents
 
     def _as_before(self, call: Dispatched, known: Labelled) -> Any:
-        result = self.result(call, known.constants)
+        result = self.result(call, known.constants_id)
         outputs = _outputs(result)
         if _layouts(outputs) != known.layouts:  # A made-up result may lie otherwise.
             return self._by_its_rule(call, None)
@@ -126,17 +119,17 @@ class Labeller:
         if labels is None:
             return NotImplemented
         overflows = _overflows(op, inputs)
-        each = labels if isinstance(labels, tuple) else [labels]
-        has_constants = any(not shadow[0].all() for shadow in each)
-        constants = object() if has_constants else None
-        result = self.result(call, constants)
+        distinct = labels if isinstance(labels, tuple) else (labels,)
+        has_constants = any(not shadow[0].all() for shadow in distinct)
+        constants_id = object() if has_constants else None
+        result = self.result(call, constants_id)
         outputs = _outputs(result)
         each = labels if isinstance(labels, tuple) else [labels] * len(outputs)
         for place, (output, shadow) in enumerate(zip(outputs, each, strict=True)):
             if isinstance(output, Tensor):
                 if writes and not output.untyped_storage().resizable() and shadow.any():
                     raise Abstain("it writes to memory that NumPy can read")
-                made_by = (constants, place) if has_constants else None
+                made_by = (constants_id, place) if has_constants else None
                 shadows.write(output, shadow.to(output.device), made_by)
             elif shadow.any() and (output is not None or writes):
                 raise Abstain("a value of the input or the weights reaches Python")
@@ -144,7 +137,7 @@ class Labeller:
         tensors = [output for output in outputs if isinstance(output, Tensor)]
         if key is not None and all(map(fills_its_storage, tensors)):
             cells = [shadows.shared(o) if isinstance(o, Tensor) else None for o in outputs]
-            known = Labelled(cells, _layouts(outputs), constants, overflows, shadows.extremes)
+            known = Labelled(cells, _layouts(outputs), constants_id, overflows, shadows.extremes)
             self.memo.keep(key, known, sum(c.labels.nbytes for c in cells if c is not None))
         return result
 

@@ -88,7 +88,7 @@ def _product(op: Operation, left: Tensor, right: Tensor) -> Shadow:
     is_worth_a_look = not op.shadows.at_these_values or columns[0].max() >= FIRST_INPUT
     if is_worth_a_look and (zeros := op.zeros(left, times=right)) is not None:
         columns = torch.minimum(columns, _through(~zeros, over(b, -1).mT))
-    # Two zeros that may both move must not excuse each other.
+    # The labels of the left's zeros must stay, so only a constant on the right drops them.
     if (zeros := op.zeros(right, times=left, only_constants=True)) is not None:
         rows = torch.minimum(rows, _through(~zeros.mT, over(a, -2)).mT)
     return joined(rows, columns)

@@ -5,7 +5,7 @@ WEIGHT, or the latest input label. The second is the earliest input label, count
 top. Read through a tensor's own strides, it needs no rule for views or in-place writes.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import reduce
 from math import gcd
 from typing import NamedTuple
@@ -59,6 +59,8 @@ class Shadows:
         """Storages that no traced operation made."""
         self.unbounded: WeakSet[UntypedStorage] = WeakSet()
         """Storages that an ordinary input can overflow. Zero times infinity is NaN, not zero."""
+        self.exposed: WeakSet[UntypedStorage] = WeakSet()
+        """Constants whose memory the model has been handed."""
         self.extremes = False
         """A huge constant has reached a value that depends on the input, as in masking pads by id.
 
@@ -80,16 +82,21 @@ class Shadows:
     def contents(self, tensor: Tensor) -> Hashable:
         """Equal for two tensors of one layout if no rule can tell them apart.
 
-        None for memory that NumPy shares, since that may change without an operation.
+        None for memory that is shared outside torch, which may change without an operation.
         """
         if not tensor.numel():
             return ()
         cells, storage = self._cells_of(tensor), tensor.untyped_storage()
-        if not storage.resizable():
+        if not storage.resizable() or storage in self.exposed:
             return None
         if cells.contents is None:
             cells = self._cells[storage] = cells._replace(contents=_contents(cells, tensor))
         return cells.contents, storage in self.unbounded
+
+    def forget_contents(self, tensors: Iterable[Tensor]) -> None:
+        """For tensors whose constants may have changed, though their labels have not."""
+        for tensor in filter(self.knows, tensors):
+            self.assign(tensor, self._cells_of(tensor)._replace(contents=None))
 
     def shared(self, tensor: Tensor) -> Cells:
         """Its storage's labels, to `assign` to others."""

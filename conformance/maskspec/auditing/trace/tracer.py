@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from maskspec.auditing import private
-from maskspec.auditing.dispatched import Dispatched
+from maskspec.auditing.dispatched import Dispatched, tensors_in
 from maskspec.auditing.dry_run import DryRun
 from maskspec.auditing.memo import Memo
 from maskspec.auditing.trace.bypass import Bypass, ModuleCall
@@ -24,10 +24,13 @@ from maskspec_spec.floats import Array
 
 T = TypeVar("T")
 
-_LEAVE_TORCH = frozenset(
-    {"numpy", "tolist", "item", "__array__", "__dlpack__", "__cuda_array_interface__"}
-    | {"data_ptr", "const_data_ptr", "storage", "untyped_storage", "apply_", "map_", "map2_"}
-    | {"__repr__", "__format__", "__reduce_ex__", "__deepcopy__"}
+_EXPOSE_MEMORY = frozenset(
+    {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr", "const_data_ptr"}
+    | {"storage", "untyped_storage", "apply_", "map_", "map2_"}
+)
+_LEAVE_TORCH = (
+    _EXPOSE_MEMORY
+    | {"tolist", "item", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__"}
     | {"__float__", "__int__", "__index__", "__bool__", "__complex__"}
 )
 # These read tensors inside Python lists, or index tensors, without dispatching.
@@ -64,8 +67,8 @@ class Tracer:
         self.bypassed_calls: list[ModuleCall] = []
         self.operations: list[object] = []
         """Those that the model ran, and not those that they were decomposed into."""
-        self.was_noticed = False
-        """Whether the model asked about overrides, as torch's layers do before a fused path."""
+        self.asked_for_overrides = False
+        """torch's layers ask that before a fused path, which they do not take under the trace."""
         self._labeller = Labeller(self.shadows, memo, dry)
         self._dry, self._decomposing = dry, 0
         self._operations = private.OperationMode(self._handle)
@@ -87,12 +90,6 @@ class Tracer:
         shadow = shadow.reshape(*shadow.shape[: axes + 1], -1).amax(-1)
         latest, earliest = shadow.expand(2, *output.shape[:axes]).long().numpy(force=True)
         return self.shadows.top - earliest, latest
-
-    def computation(self, outputs: Iterable[Tensor]) -> object:
-        """Equal for two calls that run the same operations on the same constants."""
-        if self.bypassed_calls or self.was_noticed:
-            return object()
-        return self._labeller.steps, self._labeller.numbered(outputs)
 
     def run(
         self,
@@ -116,7 +113,7 @@ class Tracer:
             for owner, name, why in _UNSEEN_WORK:
                 noticing = self._noticing(getattr(owner, name), why)
                 stack.enter_context(patch.object(owner, name, noticing))
-            asked = partial(self._asked_for_overrides, torch.overrides.has_torch_function)
+            asked = partial(self._noting_the_question, torch.overrides.has_torch_function)
             stack.enter_context(patch.object(torch.overrides, "has_torch_function", asked))
             stack.enter_context(private.FunctionMode(self._handle_function))
             stack.enter_context(self._operations)
@@ -176,8 +173,8 @@ class Tracer:
 
         return noticed
 
-    def _asked_for_overrides(self, has_torch_function: Callable[[Any], bool], given: Any) -> bool:
-        self.was_noticed = True
+    def _noting_the_question(self, has_torch_function: Callable[[Any], bool], given: Any) -> bool:
+        self.asked_for_overrides = True
         return has_torch_function(given)
 
     def _varies(self, value: Any) -> bool:
@@ -201,6 +198,8 @@ class Tracer:
         is_watched = leaving and not (self._busy or self._bypass)
         if is_watched and self._unobserved(name, self._varies, leaving):
             raise self._abstain(name, "a value of the input or the weights reaches Python")
+        if name in _EXPOSE_MEMORY and not self._busy:
+            self.shadows.exposed.update(each.untyped_storage() for each in tensors_in(args))
         if self._dry and not self._busy:
             return self._dry.function_result(func, args, kwargs)
         return func(*args, **kwargs)

@@ -26,26 +26,22 @@ class Due:
     sweeps: bool = False
     confirming_edits: int = 0
     compares: bool = False
-    is_repeat: bool = False
-    """An earlier case has run the very computation that this one's trace shows."""
     exact: bool = False
     """Rounding has no path from a hidden cell to an output, so none may move at all."""
-    regroups: bool = False
+    is_covered: bool = False
     """A trace covers every pair, though experts round otherwise as their steps change."""
 
     def includes(self, experiment: Experiment, edits_made: int) -> bool:
         if not experiment.change:
             return bool(self.open_columns) or edits_made < self.confirming_edits
-        # A trace shows nothing of `step`, nor of what one call leaves for the next.
-        is_traced_call = not (experiment.splits or experiment.after)
-        return self.compares and not (is_traced_call and self.is_repeat)
+        return self.compares
 
 
 def compares(law: Law[Any], tasks: Collection[Task]) -> bool:
     return "compare" in tasks or ("compare layout" in tasks and law.needs is not None)
 
 
-def due_for(law: Law[Any], run: Run, own: Sequence[Evidence], is_repeat: bool) -> Due:
+def due_for(law: Law[Any], run: Run, own: Sequence[Evidence]) -> Due:
     """`own` is the law's evidence so far, with this case's trace."""
     case, conditions, tasks = run
     traces = {each.place: each for each in own if each.outcome in _TRACED}
@@ -64,16 +60,9 @@ def due_for(law: Law[Any], run: Run, own: Sequence[Evidence], is_repeat: bool) -
         sweeps=(exact or bool(tasks & _SWEEPS)) and not law.needs_one_case,
         confirming_edits=_confirming_edits(law, tasks),
         compares=compares(law, tasks),
-        is_repeat=is_repeat,
         exact=exact,
-        regroups=outcome == "covered" and not open_columns,
+        is_covered=outcome == "covered" and not open_columns,
     )
-
-
-def repeats_a_computation(traced: Sequence[Evidence], earlier: Sequence[Evidence]) -> bool:
-    """Whether an earlier case ran the same operations, on the same shapes and constants."""
-    computations = [each.detail for each in traced if each.outcome == "proved"]
-    return any(e.outcome == "proved" and e.detail in computations[:1] for e in earlier)
 
 
 def _left_open(trace: Evidence | None, run: Run) -> tuple[int, ...]:
