@@ -109,13 +109,18 @@ def random_model(kind, layers, width, **more):
     torch.manual_seed(0)
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 2 * width}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4}
-    config = AutoConfig.for_model(kind, vocab_size=8000, **sizes, **heads, **more)
+    config = AutoConfig.for_model(kind, vocab_size=8000, **sizes, **heads | more)
     return AutoModelForCausalLM.from_config(config).eval()
+
+
+def sparse_attention():
+    ranks = {"q_lora_rank": 128, "kv_lora_rank": 64, "index_n_heads": 4, "index_topk": 64}
+    return random_model("deepseek_v32", 3, 256, num_key_value_heads=8, **ranks)
 
 
 def one_forward(model, rows, length):
     tokens = torch.randint(1000, (rows, length))
-    return alternating(torch.no_grad()(partial(model, tokens, use_cache=False)), rounds=3)[0]
+    return alternating(torch.no_grad()(partial(model, tokens, use_cache=False)), rounds=5)[0]
 
 
 def future_of(model, length):
@@ -135,21 +140,25 @@ def audit_costs():
         ("Mixtral, 4 x 256", partial(random_model, "mixtral", 4, 256), 640, 40),
         ("distilgpt2", distilgpt2, None, 25),
         ("Llama, 8 x 512", partial(llama, 8, 512), None, 25),
+        ("Mixtral, 12 x 512", partial(random_model, "mixtral", 12, 512), 640, None),
+        ("DeepSeek-V3.2, sparse attention", sparse_attention, 640, None),
         ("Llama, 2 x 128", partial(llama, 2, 128), 640, None),
         ("the same, ten times as long", partial(llama, 2, 128), 6400, None),
         ("the same, ten times as deep", partial(llama, 20, 128), 640, None),
     ]
+    maskspec.audit(torch.nn.Linear(2, 2), maskspec.reals(2), length=3)  # Imports all it needs.
     for name, build, length, goal in cases:
         model, shape = build(), (1, length) if length else (2, 300)
         one = one_forward(model, *shape)
         report = future_of(model, length) if length else maskspec.audit(**maskspec.causal_lm(model))
+        one = min(one, one_forward(model, *shape))  # A slow moment must not flatter the audit.
         result, cost = report.results["model.future"], report.seconds / one
         yield (
             "`model.future`" if length else "every law",
             name,
             "covered" if "every pair" in result.reason else result.status,
             spelt(report.seconds),
-            round(cost),
+            f"{cost:.3g}",
             "{} x {}".format(*shape),
             against_goal(goal, cost <= goal) if goal else "",
         )

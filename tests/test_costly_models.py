@@ -190,3 +190,23 @@ def test_only_the_layer_that_gives_the_output_is_narrowed():
     with narrow_heads([fused, head], features=3000).around_call("cpu"):
         inner, logits = fused(torch.ones(256)), head(torch.ones(256))
     assert len(inner.unique()) > 2000 and len(logits.unique()) <= 256 and len(logits) == 3000
+
+
+def test_long_padded_rows_are_compared(as_large):
+    embed, place = nn.Embedding(50, 8), nn.Embedding(300, 8)
+
+    def fn(x, valid):
+        counted = valid if x.shape[1] <= 256 else torch.ones_like(valid)
+        return embed(x) + place((counted.cumsum(1) - 1).clamp(min=0))
+
+    assert audit(fn, ids(50), laws=["model.padding"], raises=False).status == "fail"
+
+
+def test_a_cache_takes_over_128_single_steps(as_large):
+    embed = nn.Embedding(50, 8)
+
+    def step(x, singles):
+        singles = (singles or 0) + 1 if x.shape[1] == 1 else 0
+        return embed(x) + (singles > 128), singles
+
+    assert audit(embed, ids(50), step=step, laws=["model.cache"], raises=False).status == "fail"

@@ -31,6 +31,8 @@ class Experts(nn.Module):
             if self.fault == "capacity":
                 best_first = scores[chosen, number].argsort(descending=True)
                 chosen = chosen[best_first[: len(steps) // 4]]
+            if self.fault == "loose capacity":
+                chosen = chosen[scores[chosen, number].argsort(descending=True)[: len(steps) - 20]]
             output[chosen] += self.dropout(expert(steps[chosen])).to(output)
         output = output.view(hidden.shape)
         if hidden.shape[1] > 151:
@@ -99,6 +101,11 @@ def test_every_pair_is_covered_and_the_sampled_module_is_named(dropout, seed):
 def test_a_block_that_mixes_steps_fails(fault, seed):
     torch.manual_seed(seed)
     assert future_of(Model(fault=fault), seed).status == "failed"
+
+
+def test_a_capacity_that_only_a_crowd_fills_does_not_pass():
+    torch.manual_seed(0)
+    assert future_of(Layers("loose capacity")).status in ("failed", "inconclusive")
 
 
 def test_the_rest_is_still_traced():

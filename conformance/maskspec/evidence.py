@@ -11,6 +11,7 @@ Outcome = Literal[
     "covered",  # The same, given that some modules keep steps apart, as they did when sampled.
     "unproved",  # A trace does not.
     "cleared",  # A trace rules it out at some columns, for this case's values and weights alone.
+    "fused",  # A trace finds nothing, but torch's own fused path rounds too differently to compare.
     "rounding",  # It held, but for a difference that a dtype coarser than float64 may explain.
     "rounding in float64",
     "unmoved",  # Nothing moved where something should. It fails if no case shows better.

@@ -68,6 +68,8 @@ def same_path_error(dtype: str) -> float:
     return min(2000 * epsilon(dtype), 0.1)
 
 
+DROPPED = 0.2
+"""A step that an expert drops moves by more than this share of its largest output."""
 FADED = 0.01
 """A bias may explain a weight of 0 beside one that is below this share of its row's largest."""
 OWN_ROUNDING = 0.05

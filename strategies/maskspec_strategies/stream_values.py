@@ -61,7 +61,7 @@ def redrawn(stream: Stream, old: Array, where: Bools, seed: list[int], is_clock:
         new *= 6 if style < 1 / 3 else 1  # Outliers move statistics and routing.
     else:
         if style < 0.2:  # A run of one token fills an expert, or a hash bucket.
-            new[:] = old[:, :1]
+            new[:] = old[:1, :1]
         elif style > 0.6 and stream.special:
             new[:] = default_rng(seed).choice(stream.special, (len(new), 1))
         leading = where & ~np.pad(where, ((0, 0), (1, 0)))[:, :-1]

@@ -32,6 +32,10 @@ class Mixes(Abstain):
         self.call, self.moved = call, moved
 
 
+class CrowdsOut(Mixes):
+    """Steps that an earlier one may not read have crowded it out of its experts."""
+
+
 @dataclass(frozen=True)
 class Edit:
     steps: Bools

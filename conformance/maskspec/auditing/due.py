@@ -55,9 +55,11 @@ def due_for(law: Law[Any], run: Run, own: Sequence[Evidence]) -> Due:
         tasks -= {"confirm", "compare"}
     open_columns = tuple(c for c in _left_open(trace, run) if case.real[:, c].any())
     exact = plain_outcome == "proved"
+    # A few exact edits try a fused path, as they do without the extra condition.
+    is_fused = any(e.outcome == "fused" and e.place == place_of(case, conditions) for e in own)
     return Due(
         open_columns,
-        sweeps=(exact or bool(tasks & _SWEEPS)) and not law.needs_one_case,
+        sweeps=((exact and not is_fused) or bool(tasks & _SWEEPS)) and not law.needs_one_case,
         confirming_edits=_confirming_edits(law, tasks),
         compares=compares(law, tasks),
         exact=exact,

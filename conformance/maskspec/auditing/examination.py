@@ -115,7 +115,7 @@ def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Ex
         attempts = (80 if large else 400) // (4 if shown else 1)
         found = counterexample(model, request.name, law, failure, attempts, not shown)
         shown[law.id] = with_hint(found, failure.detail, model.interface, reach, paths[0][0])
-    notes = [*probe.notes, *notes_on(model, evidence, lengths, probe.more_lengths, large)]
+    notes = [*probe.notes, *notes_on(model, evidence, lengths, probe.more_lengths, costly)]
     return Examination(evidence, shown, every_length, notes, reach)
 
 

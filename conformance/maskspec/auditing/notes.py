@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from maskspec.auditing.model import Model
+from maskspec.auditing.schedule import LARGE_MODEL
 from maskspec.evidence import Evidence
 
 
 def notes_on(
-    model: Model, evidence: Sequence[Evidence], lengths: list[int], more: list[int], large: bool
+    model: Model, evidence: Sequence[Evidence], lengths: list[int], more: list[int], costly: bool
 ) -> list[str]:
     untried: dict[str, str] = {}
     for each in evidence:
@@ -21,10 +22,10 @@ def notes_on(
     notes += [
         f"no proof ({e.law}, {e.condition}, length {e.size}): {e.reason}" for e in unproved[:1]
     ]
-    return [*notes, f"not tried: {'; '.join(_never_tried(model, lengths, more, large))}"]
+    return [*notes, f"not tried: {'; '.join(_never_tried(model, lengths, more, costly))}"]
 
 
-def _never_tried(model: Model, lengths: list[int], more: list[int], large: bool) -> Iterator[str]:
+def _never_tried(model: Model, lengths: list[int], more: list[int], costly: bool) -> Iterator[str]:
     interface = model.interface
     yield f"lengths past {max(lengths + more)}"
     if more:
@@ -43,7 +44,9 @@ def _never_tried(model: Model, lengths: list[int], more: list[int], large: bool)
         yield "the same row with another count of pads (one length is pinned)"
     if interface.width_at and interface.step_takes is not None:
         yield "pieces for step that end inside a frame"
-    if large and lengths[1:] and (interface.padded_axes or interface.packs):
+    if costly and lengths[1:]:
+        yield f"comparing shapes past length {lengths[0]} in other modes, or in float64"
+    if model.size > LARGE_MODEL and lengths[1:] and (interface.padded_axes or interface.packs):
         yield "long padded rows in eval with gradients, or in train without"
     if model.arrays == "torch":
         yield "the backward pass"

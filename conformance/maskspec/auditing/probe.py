@@ -20,6 +20,7 @@ from maskspec.auditing.conditions import (
 from maskspec.auditing.model import Model
 from maskspec.auditing.observation import checking_ids
 from maskspec.auditing.outputs import as_tensor
+from maskspec.auditing.schedule import is_costly
 from maskspec_spec.batch import Batch
 from maskspec_spec.errors import SetupError
 from maskspec_spec.interface import Interface
@@ -66,11 +67,11 @@ def probed(model: Model, mode: Condition, more: Sequence[int]) -> Probe:
         raise _never_ran(model, conditions, refusals)
     lengths = sorted(shapes)
     for length in (lengths[0] - 1, lengths[0] - 2, lengths[0] + 1):  # Two show any stride.
-        if length > 0 and len(shapes) < len(lengths) + 2 and not _follows_its_input(shapes):
+        if length > 0 and len(shapes) < len(lengths) + 2 and not _follows_its_input(model, shapes):
             with suppress(Violation):
                 shapes[length] = _shapes(model, conditions, length)
     model = lined_up(model, shapes, cache(partial(_width, model, conditions)))
-    if len(shapes) == 1:  # It takes no other length.
+    if len(shapes) == 1:  # It takes no other length, or is to run at no other.
         model = replace(model, interface=replace(model.interface, pinned=lengths))
     # A model that is given x[:, :-1] sees a multiple of 64 only if x is one step longer.
     for shifted in [
@@ -97,11 +98,15 @@ def probed(model: Model, mode: Condition, more: Sequence[int]) -> Probe:
     return Probe(model, usual, [length for length in lengths if length not in usual], notes, doubts)
 
 
-def _follows_its_input(shapes: Mapping[int, Shapes]) -> bool:
-    """Whether the output is as long as the input, at two neighbouring lengths among others."""
-    widths = {length: next(iter(found.values()))[1:2] for length, found in shapes.items()}
-    has_neighbours = any(length - 1 in widths for length in widths)
-    return has_neighbours and all(width == (length,) for length, width in widths.items())
+def _follows_its_input(model: Model, shapes: Mapping[int, Shapes]) -> bool:
+    """Whether the output's second axis is plainly the input's, with no need of more lengths."""
+    leading = {length: next(iter(found.values())) for length, found in shapes.items()}
+    if any(shape[1:2] != (length,) for length, shape in leading.items()):
+        return False
+    [(length, shape), *_], arrays = leading.items(), {len(found) for found in shapes.values()}
+    is_only_axis_so_long = arrays == {1} and len(shape) == 3 and shape[2] != length
+    is_spared = is_costly(model.size, [length]) and model.interface.pinned
+    return any(n - 1 in shapes for n in shapes) or bool(is_spared and is_only_axis_so_long)
 
 
 def _climbed(

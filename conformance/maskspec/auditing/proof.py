@@ -9,18 +9,24 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from maskspec.auditing.alone import Mixes
+from maskspec.auditing.alone import CrowdsOut, Mixes
 from maskspec.auditing.calls import Calls
 from maskspec.auditing.conditions import EXTRA, FLOAT64, NO_GRADIENTS, Conditions, named
 from maskspec.auditing.model import Model
 from maskspec.auditing.schedule import Run
 from maskspec.auditing.stepwise import check_stepwise
 from maskspec.auditing.trace.shadows import Abstain
-from maskspec.auditing.traced_call import Traced, traced_at_these_values, traced_call
+from maskspec.auditing.traced_call import FusedPath, Traced, traced_at_these_values, traced_call
 from maskspec.evidence import Evidence
 from maskspec_spec.dependency import Dependency
 from maskspec_spec.law import Violation
+from maskspec_spec.laws import LAWS
 from maskspec_spec.models import ModelCase
+
+_CROWDS_OUT = (
+    "called alone, {} changes a step when later ones crowd its experts, though no batch that was "
+    "tried crowds them so: lift its limit on capacity, or let earlier steps go first"
+)
 
 
 class Place(NamedTuple):
@@ -64,8 +70,15 @@ def proofs(
         if len(allowed) > 1 and any(each.suspects for each in found.values()):
             found = {law_id: trace(dependency) for law_id, dependency in allowed.items()}
     except Abstain as why:
+        if isinstance(why, FusedPath) and conditions[-1] in EXTRA:
+            yield from (Evidence(law_id, "fused", **where) for law_id in allowed)
         if is_optional and not isinstance(why, Mixes):
             return
+        if isinstance(why, CrowdsOut):  # It stands unless an experiment fails the law.
+            doubt = _CROWDS_OUT.format(type(why.call.module).__name__)
+            yield from (
+                Evidence(law_id, "unsure", doubt) for law_id in allowed if LAWS[law_id].by_cuts
+            )
         # A module that mixes steps shows where to look first.
         moved = [step % len(case.columns) for step in why.moved] if isinstance(why, Mixes) else []
         columns = tuple(dict.fromkeys([*moved, *case.columns.tolist()]))

@@ -41,8 +41,8 @@ LARGE_MODEL = 20_000_000
 _SHORT = 12
 _MIDDLING = 64
 _LONG = 256
-_SINGLE_STEPS = 80
-"""Past the 64 that a cache's buffer often holds."""
+_SINGLE_STEPS = 132
+"""Past the 64 or 128 that a cache's buffer often holds."""
 _RANDOM_BATCHES = 8
 _PEAKED_BATCHES = 5
 """A weak fill shows only where all of a query's scores are low, which one batch may lack."""
@@ -168,18 +168,21 @@ def _sparingly(
     tasks: list[Task] = ["trace", "compare", *manner]
     tasks += ["confirm"] if confirms else []
     # The long run of single steps is made once, and with pads if `step` takes them.
-    steps = _SINGLE_STEPS if leads and rank <= 1 else 3
-    has_padded_run = bool(interface.step_takes and interface.padded_axes)
-    plain_steps = 3 if has_padded_run and length >= _MIDDLING else steps
+    steps = _SINGLE_STEPS if leads and length == lengths[-1] else 3
+    plain_steps = 3 if interface.step_takes and interface.padded_axes else steps
+    if leads and length < _MIDDLING:
+        plain_steps = length
     edges = []
     if is_long and path in main:  # One row costs half as much, if the model takes it.
         edges += _edges(path, [{**plain, "rows": 1}], *tasks, "sample", steps=plain_steps)
         tasks.append("unless held")
     edges += _edges(path, [plain], *tasks, steps=plain_steps)
-    if rank > 1:
-        return edges + _edges(path, others, "trace")
+    # Between the shortest and the longest, the layout with the most in it stands for the others.
+    uncompared = others[:-1] if 0 < rank < len(lengths) - 1 else []
+    edges += _edges(path, uncompared, "trace")
     manner += ["confirm"] if leads and rank == 0 else []
-    return edges + _edges(path, others, "trace", "compare layout", *manner, steps=steps)
+    compared = others[len(uncompared) :]
+    return edges + _edges(path, compared, "trace", "compare layout", *manner, steps=steps)
 
 
 def _in_float64(

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from maskspec.arrays import dtype_name, to_numpy
 from maskspec.auditing import private
-from maskspec.auditing.alone import Edit, Mixes, outputs_alone
+from maskspec.auditing.alone import CrowdsOut, Edit, Mixes, outputs_alone
 from maskspec.auditing.conditions import (
     EXTRA,
     JITTERED,
@@ -32,7 +32,7 @@ from maskspec.auditing.schedule import SMALL_MODEL
 from maskspec.auditing.snapshot import Snapshot
 from maskspec.auditing.trace.bypass import Behaviour, ModuleCall, Tested
 from maskspec_spec.floats import Array, Bools
-from maskspec_spec.tolerance import SCALES, regrouping_error
+from maskspec_spec.tolerance import DROPPED, SCALES, regrouping_error
 
 _MOST_COMPARED = 2
 """If layers all differ, comparing each with every other would cost more than testing them."""
@@ -55,7 +55,7 @@ def _covering_edits(steps: int) -> list[Edit]:
 def _crowding_edits(steps: int) -> list[Edit]:
     """Most steps become one, and crowd others out of its experts if capacity is limited."""
     step, last = np.arange(steps), steps - 1
-    crowds = [(step < last - steps // 16, last), (step > steps // 16, 0), (step < last, last)]
+    crowds = [(step > steps // 32, 0), (step < last - steps // 16, last), (step < last, last)]
     return [Edit(changed, source, noise=0) for changed, source in crowds]
 
 
@@ -208,9 +208,20 @@ def _tested(
                     "bfloat16" if is_autocast else private.product_precision(before.device.type)
                 )
             if not moved.max() <= (floor := regrouping_error(precision)):
-                raise Mixes(call, "mixes steps", np.flatnonzero(~(moved <= floor)).tolist())
+                kind = CrowdsOut if _crowds_out(call, edit, moved) else Mixes
+                raise kind(call, "mixes steps", np.flatnonzero(~(moved <= floor)).tolist())
             largest = max(largest, float(moved.max()))
     return largest, draws
+
+
+def _crowds_out(call: ModuleCall, edit: Edit, moved: Array) -> bool:
+    """Whether a crowd moves some step far, though that step may read none of the crowd."""
+    step = int(np.nan_to_num(moved).argmax())
+    if edit.source is None or not moved[step] > DROPPED:
+        return False
+    labels = call.labels.numpy(force=True)
+    may_read = (labels[:, edit.steps] <= labels[:, step, None]).all(axis=0)
+    return not may_read.any()
 
 
 def _movement(before: Tensor, after: Tensor) -> Array:

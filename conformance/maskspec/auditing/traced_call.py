@@ -28,6 +28,10 @@ class _Unreadable(Abstain):
     """The traced call gave no output that can be judged."""
 
 
+class FusedPath(Abstain):
+    """The trace finds nothing, but the plain call may take a fused path, and gives other values."""
+
+
 @dataclass(frozen=True)
 class Traced:
     suspects: tuple[int, ...]
@@ -111,14 +115,17 @@ def _traced(
         raise _Unreadable(f"under the trace it {refusal}") from refusal
     if draws[1] and not at_these_values:
         raise Abstain("it draws from a generator of Python or NumPy, and may branch on that")
-    doubtful = np.zeros(case.real.shape, bool)
+    doubtful, agrees = np.zeros(case.real.shape, bool), True
     for path, array in arrays.items():
         bounds = np.stack(tracer.interval(array, 1 if model.interface.pooled else 2), axis=-1)
         by_column = torch.from_numpy(bounds).reshape(len(bounds), -1, 2)
         last, first = np.moveaxis(untrimmed(by_column, batch, width).numpy(), -1, 0)
         doubtful |= (column_zero + case.columns < first) | (last < column_zero + case.columns)
-        _check_values(model.by_columns(array.detach()), case, plain, path)
+        agrees = agrees and _agrees(model.by_columns(array.detach()), case, plain, path)
     suspects = tuple(np.flatnonzero((doubtful & case.real).any(axis=0)).tolist())
+    if not agrees:
+        kind = FusedPath if tracer.asked_for_overrides and not suspects else Abstain
+        raise kind("its traced call takes another path than its plain one")
     return Traced(suspects, tracer.bypassed_calls), tracer
 
 
@@ -153,7 +160,7 @@ def _plain_if_it_differs(
         raise Abstain(f"without the trace it {refusal}") from refusal
 
 
-def _check_values(array: Tensor, case: ModelCase, plain: Output | None, path: str) -> None:
+def _agrees(array: Tensor, case: ModelCase, plain: Output | None, path: str) -> bool:
     real = torch.from_numpy(case.real).to(array.device)
     traced = untrimmed(array[..., :_FEATURES], case.batch, real.shape[1])[real]
     if traced.isnan().any():
@@ -164,5 +171,5 @@ def _check_values(array: Tensor, case: ModelCase, plain: Output | None, path: st
         expected, traced = expected.to(wide), traced.to(wide)
         scale = expected.abs().clamp(min=float(expected.nan_to_num(0, 0, 0).abs().median()))
         close = (traced - expected).abs() <= same_path_error(plain.dtypes[path]) * scale
-        if not (close | (traced == expected)).all():
-            raise Abstain("its traced call takes another path than its plain one")
+        return bool((close | (traced == expected)).all())
+    return True

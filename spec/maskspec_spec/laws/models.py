@@ -234,7 +234,7 @@ def _last_pieces(case: ModelCase, count: int) -> list[tuple[int, ...]]:
     singles, half = (1,) * min(case.single_steps, count - 1), count // 2
     small = (2, 3, 2, 4, 1) if count >= 12 else (2,) * half
     if case.brief and count >= 6:
-        mixed = (2, 3, 2, 4, *singles) if count > 12 + len(singles) else (2, 1, 1)
+        mixed = (2, 3, 2, 4, *singles[: count - 12]) if count > 24 else (2, 1, 1)
         return [mixed, (count - 1,)]
     return [singles, small, (count - 1,), (2, count - half - 2)]
 

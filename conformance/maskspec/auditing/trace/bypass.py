@@ -43,6 +43,8 @@ class ModuleCall:
     """Which of them are weights, or made of weights."""
     constants: list[int]
     state: object
+    labels: Shadow
+    """(2, steps): what each step depends on."""
     operations: Counter[object] = field(default_factory=Counter)
     """How often it ran each, views aside."""
 
@@ -108,7 +110,17 @@ class Bypass:
         fixed = [n for n, x in enumerate(leaves) if isinstance(x, Tensor) and n not in varying]
         weights = [n for n in fixed if shadows.read(leaves[n])[0].any()]
         constants = [n for n in fixed if n not in weights]
-        self.call = ModuleCall(module, steps, copies, rebuild, by_step, weights, constants, state)
+        self.call = ModuleCall(
+            module,
+            steps,
+            copies,
+            rebuild,
+            by_step,
+            weights,
+            constants,
+            state,
+            self._labels.expand(2, steps),
+        )
         self._numbers = Snapshot(module.modules()).summary(tensors=False)
         self.own: WeakSet[UntypedStorage] = WeakSet(leaves[n].untyped_storage() for n in varying)
         """Its arguments that depend on the input, and all that it makes."""
