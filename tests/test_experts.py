@@ -188,3 +188,26 @@ def test_blocks_that_run_one_function_are_tested_once(monkeypatch):
     model = Layers(None)
     assert "every pair" in future_of(model).reason
     assert set(edited) == {model.blocks[0]}
+
+
+class Ties(nn.Module):
+    """Rounding picks each step's expert, and rounds otherwise at another length."""
+
+    def __init__(self, leak):
+        super().__init__()
+        self.embed, self.router, self.leak = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, 2), leak
+
+    def forward(self, x):
+        hidden = self.embed(x)
+        margin = self.router(hidden).diff()[..., 0]
+        rounding = torch.finfo(margin.dtype).eps * 4 * (x.shape[1] % 7)
+        expert = torch.stack([margin + rounding, torch.zeros_like(margin)], -1).topk(1).indices
+        return hidden * (1 + expert) + self.leak * x.shape[1]
+
+
+@pytest.mark.parametrize(("leak", "status"), [(0, "pass"), (0.1, "fail")])
+def test_a_route_that_rounding_tips_is_no_fault(leak, status):
+    torch.manual_seed(0)
+    model = Ties(leak).bfloat16()
+    options = {"laws": ["model.length"], "modes": ["eval"], "raises": False}
+    assert audit(model, ids(50), length=[60, 62], **options).status == status

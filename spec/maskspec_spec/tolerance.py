@@ -88,6 +88,8 @@ TYPICAL_QUANTILE = 0.75
 """An output's typical size. It is high, since most of a peaked softmax's output is near 0."""
 JITTER = 0.1
 """How far a constant weight is moved: enough to open a gate, and too little to break a norm."""
+SHAKE = 0.1
+"""A share of each weight that is far above bfloat16's rounding, and keeps a model's scale."""
 
 SCALES = (5, 8, 12)
 """Factors for the weights at which top-k re-admits masked keys, yet outputs stay finite."""

@@ -13,7 +13,7 @@ from maskspec.auditing.conditions import (
 )
 from maskspec.auditing.model import Model, Output
 from maskspec_spec import tolerance
-from maskspec_spec.floats import Bools
+from maskspec_spec.floats import Array, Bools
 from maskspec_spec.law import Violation, require
 from maskspec_spec.models import Experiment
 
@@ -36,6 +36,8 @@ class Gap:
     conditions: Conditions = ()
     threshold: float = 0.0
     """For a leak, the size that it had to pass."""
+    by_step: Array | None = None
+    """The largest difference at each (B, width) output."""
     message: str = ""
     """For a fault that is not a difference."""
 
@@ -72,6 +74,7 @@ def _at(values: Tensor, columns: Tensor) -> Tensor:
 def gap_between(model: Model, first: Output, second: Output, experiment: Experiment) -> Gap:
     """Raises NoEvidence if the calls share no judged number."""
     worst, unreadable, compared = Gap(experiment), False, False
+    by_step = np.zeros(experiment.judged.shape)
     for path, row, columns, a, b in judged_pairs(model, first, second, experiment):
         if a.dtype == b.dtype and torch.equal(a, b):
             compared = True
@@ -81,8 +84,8 @@ def gap_between(model: Model, first: Output, second: Output, experiment: Experim
         wide = torch.promote_types(a.dtype, torch.float32)
         a, b = a.to(wide), b.to(wide)
         # A cell is measured against itself or a typical one. The largest may be a banned logit.
-        sizes = (a - b).abs() / a.abs().clamp(min=_typical(a))
-        nans = a.isnan() | b.isnan() if not sizes.max().isfinite() else None
+        sizes = (a - b).abs_().div_(a.abs().clamp_(min=_typical(a)))
+        nans = a.isnan() | b.isnan() if not sizes.amax().isfinite() else None
         if nans is not None:
             leading = (a.isnan() & b.isnan()).cumprod(0).bool() & (not experiment.must_be_finite)
             if holds_nan(experiment):  # Real data has gaps, so NaN is a value like any other.
@@ -90,12 +93,15 @@ def gap_between(model: Model, first: Output, second: Output, experiment: Experim
             unreadable = unreadable or bool((nans & ~leading).any())
             sizes = torch.where(nans | (a == b), 0, sizes.nan_to_num(torch.inf, torch.inf))
         compared = compared or nans is None or not nans.all()
-        if (size := float(sizes.max())) > worst.size:
-            at, feature = divmod(int(sizes.argmax()), sizes.shape[1])
+        largest = sizes.amax(1).numpy(force=True)
+        by_step[row, columns.numpy()] = np.maximum(by_step[row, columns.numpy()], largest)
+        if (size := float(largest.max())) > worst.size:
+            at = int(largest.argmax())
+            feature = int(sizes[at].argmax())
             values = float(a[at, feature]), float(b[at, feature])
             worst = Gap(experiment, size, path, (row, int(columns[at]), feature), values)
     require(compared or unreadable, NOTHING_JUDGED)
-    return replace(worst, unreadable=unreadable)
+    return replace(worst, unreadable=unreadable, by_step=by_step)
 
 
 def holds_nan(experiment: Experiment) -> bool:

@@ -14,7 +14,7 @@ from maskspec.auditing.isolation import Isolation
 from maskspec.auditing.private import FunctionMode
 from maskspec.checking.modules import set_training
 from maskspec_spec.floats import epsilon
-from maskspec_spec.tolerance import JITTER, SCALES
+from maskspec_spec.tolerance import JITTER, SCALES, SHAKE
 
 
 @dataclass(frozen=True)
@@ -104,13 +104,17 @@ JITTERED_BACK = Condition(
 """A clamped gate opens only one way."""
 
 
+def _is_matrix(weight: Tensor) -> bool:
+    """And not a mask of 0 and 1."""
+    return weight.ndim > 1 and bool(weight.flatten()[:4096].frac().any())
+
+
 def scaled(factor: float) -> Condition:
     """Peaked attention beats a weak fill, and changes what top-k keeps."""
 
     def scale(isolation: Isolation) -> None:
-        for weight in _learnable(isolation):
-            if weight.ndim > 1 and weight.flatten()[:4096].frac().any():  # Not a mask of 0 and 1.
-                weight *= factor
+        for weight in filter(_is_matrix, _learnable(isolation)):
+            weight *= factor
 
     return Condition(f"matrices scaled by {factor:g}", prepare=scale, alters=True, scale=factor)
 
@@ -125,8 +129,7 @@ def nudged(dtype: str, tables_too: bool) -> Condition:
     def nudge(isolation: Isolation) -> None:
         generator, learnable = torch.Generator().manual_seed(1), set(map(id, _learnable(isolation)))
         for tensor, own_dtype in isolation.stand_ins:
-            cells = tensor.shape[-1:] if tensor.numel() > 2**20 else tensor.shape
-            signs = torch.randint(-1, 2, cells, generator=generator, device="cpu").to(tensor)
+            signs = _signs(tensor, generator)
             if id(tensor) in learnable:
                 tensor *= 1 + signs * max(epsilon(dtype), torch.finfo(tensor.dtype).eps)
             elif tables_too and tensor.is_floating_point() and all(tensor.stride()):
@@ -134,6 +137,23 @@ def nudged(dtype: str, tables_too: bool) -> Condition:
                 tensor *= 1 + signs * (tensor != tensor.round()) * torch.finfo(own_dtype).eps
 
     return Condition(f"nudged in {dtype} {tables_too}", prepare=nudge, alters=True)
+
+
+def shaken(seed: int) -> Condition:
+    """Move each matrix by far more than rounding does, which gives a router other near ties."""
+
+    def shake(isolation: Isolation) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        for weight in filter(_is_matrix, _learnable(isolation)):
+            weight *= 1 + SHAKE * _signs(weight, generator)
+
+    return Condition(f"shaken by seed {seed}", prepare=shake, alters=True)
+
+
+def _signs(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """-1, 0 or 1 for each cell, or for each column of a large tensor."""
+    cells = tensor.shape[-1:] if tensor.numel() > 2**20 else tensor.shape
+    return torch.randint(-1, 2, cells, generator=generator, device="cpu").to(tensor)
 
 
 def narrow_heads(modules: Iterable[nn.Module], features: int) -> Condition | None:

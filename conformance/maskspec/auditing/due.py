@@ -41,7 +41,7 @@ def compares(law: Law[Any], tasks: Collection[Task]) -> bool:
     return "compare" in tasks or ("compare layout" in tasks and law.needs is not None)
 
 
-def due_for(law: Law[Any], run: Run, own: Sequence[Evidence]) -> Due:
+def due_for(law: Law[Any], run: Run, own: Sequence[Evidence], is_small: bool) -> Due:
     """`own` is the law's evidence so far, with this case's trace."""
     case, conditions, tasks = run
     traces = {each.place: each for each in own if each.outcome in _TRACED}
@@ -53,7 +53,7 @@ def due_for(law: Law[Any], run: Run, own: Sequence[Evidence]) -> Due:
     here = conditions[0].name, case.batch.length
     if "unless held" in tasks and {e.outcome for e in own if (e.mode, e.size) == here} == {"held"}:
         tasks -= {"confirm", "compare"}
-    open_columns = tuple(c for c in _left_open(trace, run) if case.real[:, c].any())
+    open_columns = tuple(c for c in _left_open(trace, run, is_small) if case.real[:, c].any())
     exact = plain_outcome == "proved"
     # A few exact edits try a fused path, as they do without the extra condition.
     is_fused = any(e.outcome == "fused" and e.place == place_of(case, conditions) for e in own)
@@ -67,13 +67,13 @@ def due_for(law: Law[Any], run: Run, own: Sequence[Evidence]) -> Due:
     )
 
 
-def _left_open(trace: Evidence | None, run: Run) -> tuple[int, ...]:
-    """The columns that experiments must try. In a short case, "covered" still leaves them all."""
+def _left_open(trace: Evidence | None, run: Run, is_small: bool) -> tuple[int, ...]:
+    """The columns that experiments must try. "Covered" leaves all, where that costs little."""
     case, _, tasks = run
     if trace is None:
         return tuple(case.columns.tolist())
     draws_again = "sample" in tasks and trace.draws
-    is_short = trace.outcome == "covered" and case.batch.length <= SMALL
+    is_short = is_small and trace.outcome == "covered" and case.batch.length <= SMALL
     return tuple(case.columns.tolist()) if draws_again or is_short else trace.columns
 
 

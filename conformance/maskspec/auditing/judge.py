@@ -14,7 +14,7 @@ from maskspec.auditing.due import Due, compares, due_for
 from maskspec.auditing.experiments import evidence_from, with_scale_found
 from maskspec.auditing.model import Model
 from maskspec.auditing.proof import cleared_at_these_values, place_of, proofs
-from maskspec.auditing.schedule import LARGE_MODEL, Run
+from maskspec.auditing.schedule import LARGE_MODEL, SMALL_MODEL, Run
 from maskspec.engine import SMALL
 from maskspec.evidence import DOUBTS, Evidence
 from maskspec_spec.dependency import Dependency
@@ -72,9 +72,10 @@ def judge(
         # Once a law has failed, rows may be mixed, and a cut for each would seldom settle anything.
         rows_apart=not case.batch.has_pads and all(each.outcome != "failed" for each in earlier),
     )
+    is_small = model.size <= SMALL_MODEL
     for law in applying:
         own = [each for each in (*earlier, *traced) if each.law == law.id]
-        due = due_for(law, run, own)
+        due = due_for(law, run, own, is_small)
         try:
             if due.open_columns or due.confirming_edits or due.compares:
                 yield from _experiments(bench, law, due, own)

@@ -34,7 +34,8 @@ class Observation:
     """The name and shapes of each random operation."""
     draws_follow_input: bool = False
     """Whether the input can decide which step gets which random number."""
-    _is_routed: bool = False
+    is_routed: bool = False
+    """Whether it sorts or selects by value, as a router does."""
     compared: list[int] = field(default_factory=list)
     """The constants that whole numbers were compared with."""
     compiled: bool = False
@@ -45,7 +46,7 @@ class Observation:
         if operator_of(func).draws:
             self.draws.append((name, [arg.shape for arg in args if isinstance(arg, Tensor)]))
             is_sampler = name.removesuffix("_with_noise") in MEANS
-            self.draws_follow_input = self.draws_follow_input or is_sampler or self._is_routed
+            self.draws_follow_input = self.draws_follow_input or is_sampler or self.is_routed
         by_flags = name == "index" and any(getattr(i, "dtype", None) == torch.bool for i in args[1])
         if by_flags or name in (
             "sort",
@@ -55,7 +56,7 @@ class Observation:
             "unique_dim",
             "_unique2",
         ):
-            self._is_routed = True
+            self.is_routed = True
         for side in args[:2] if name in _COMPARISONS else ():
             self.compared += [n + offset for n in _constants(side) for offset in _COMPARISONS[name]]
         if self.in_float64 and (name == "lift_fresh" or not any(map(_holds_floats, args))):

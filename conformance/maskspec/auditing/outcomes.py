@@ -1,5 +1,6 @@
 """Does an experiment show a leak, or only chance and rounding?"""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,15 @@ from maskspec.auditing.comparison import (
     judged_pairs,
     least_effect,
 )
-from maskspec.auditing.conditions import NO_DROPOUT, STEADY_DRAWS, Conditions, nudged
+from maskspec.auditing.conditions import (
+    FLOAT64,
+    NO_DROPOUT,
+    STEADY_DRAWS,
+    Condition,
+    Conditions,
+    nudged,
+    shaken,
+)
 from maskspec.auditing.model import Output
 from maskspec.auditing.observation import Observation, largest_score, observed
 from maskspec.evidence import Outcome
@@ -25,6 +34,8 @@ from maskspec_spec.models import Experiment
 
 Finding = tuple[Outcome, str, Gap | None]
 """An outcome, its reason, and the gap if that is what failed."""
+
+_SHAKES = 3
 
 
 def outcome_of(
@@ -77,7 +88,9 @@ def outcome_of(
             noise = tolerance.ABOVE_NOISE * _noise(calls, first, second, gap, dtype)
             threshold = max(threshold, noise, floor_for(dtype, experiment))
         if gap.size > threshold:
-            return "failed", "", replace(gap, threshold=threshold)
+            gap = replace(gap, threshold=threshold)
+            is_tie = seen.is_routed and not exact and _is_a_flipped_route(calls, gap, dtype)
+            return ("held", "", None) if is_tie else ("failed", "", gap)
     if gap.unreadable:
         return _on_nan(calls, first, second, gap)
     return ("held", "", None) if is_covered else _within_rounding(calls, gap, dtype)
@@ -125,6 +138,35 @@ def _noise(calls: Calls, first: Output, second: Output, gap: Gap, dtype: str) ->
             noise, calls.difference(second, calls.run(experiment.second, conditions), experiment)
         )
     return min(noise, tolerance.largest_noise(dtype, peaked=peaked))
+
+
+def _is_a_flipped_route(calls: Calls, gap: Gap, dtype: str) -> bool:
+    """Whether rounding has tipped a near tie between two experts, which moves a step far.
+
+    A fault moves the same step under slightly other weights too, or shows in float64.
+    """
+    experiment, model = gap.experiment, calls.model
+    if dtype == "float64" or not model.isolation.stand_ins or gap.by_step is None:
+        return False
+
+    def gap_under(*more: Condition) -> Gap:
+        conditions = (*gap.conditions, *more)
+        first, second = (
+            calls.run(experiment.first, conditions),
+            calls.second(experiment, conditions),
+        )
+        return gap_between(model, first, second, experiment)
+
+    moved = gap.by_step > gap.threshold
+    for seed in range(_SHAKES):
+        moved &= np.asarray(gap_under(shaken(seed)).by_step) > gap.threshold / 2
+        if not moved.any():
+            break
+    else:
+        return False
+    with suppress(Violation):  # Not every model runs in float64, nor every device has the room.
+        return gap_under(FLOAT64).size < tolerance.rounding_floor("float32", reshaped=True)
+    return True
 
 
 def _within_rounding(calls: Calls, gap: Gap, dtype: str) -> Finding:

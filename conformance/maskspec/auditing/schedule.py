@@ -36,6 +36,8 @@ Run = tuple[ModelCase, Conditions, frozenset[Task]]
 
 SMALL_MODEL = 300_000
 """Up to this many parameters, time goes to Python and not to products, so none is skipped."""
+_MIDDLING_MODEL = 3_000_000
+"""Past this many, a long case makes each kind of change once."""
 LARGE_MODEL = 20_000_000
 """Past this many parameters, comparisons are made in fewer places."""
 _SHORT = 12
@@ -120,9 +122,17 @@ def schedule(
         edges += [
             e for path in main[1:] for e in _edges(path, example, "trace", "confirm", "sweep")
         ]
+    if (parameters or 0) > _MIDDLING_MODEL:
+        edges = [_briefly(e) if e.get("length", 0) >= _MIDDLING else e for e in edges]
     if large:  # Each change of mode or of weights copies them all.
         edges.sort(key=lambda edge: _order(edge, lengths[0], main))
     return edges
+
+
+def _briefly(edge: Edge) -> Edge:
+    [tasks] = edge["tasks"]
+    steps = min(edge["single steps"], _SINGLE_STEPS)
+    return {**edge, "tasks": (tasks | {"briefly"},), "single steps": steps}
 
 
 def _order(edge: Edge, first_length: int, main: Sequence[Conditions]) -> tuple[bool, int, bool]:
