@@ -64,7 +64,7 @@ def run_tests(session, marks):
 
 @nox.session
 def tests(session):
-    """`nox -s tests -- --seeds 20` runs the catalogues of subjects on more seeds."""
+    """`-- --seeds 20` runs the catalogues on more seeds, and `-- --as-large` as large models."""
     run_tests(session, "not slow")
 
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import torch
 
+import speed_of_audits
 import speed_of_checks
 import speed_of_reference
 
-GROUPS = {**speed_of_reference.GROUPS, **speed_of_checks.GROUPS}
+GROUPS = {**speed_of_audits.GROUPS, **speed_of_checks.GROUPS, **speed_of_reference.GROUPS}
 
 
 def processor():

@@ -53,15 +53,6 @@ def causal_masks():
         )
 
 
-def row_by_row(batch):
-    cuts = [(stream, cut) for cut in (slice(-1), slice(1, None)) for stream in (0, 1)]
-    parts = [
-        pad_sequence([torch.FloatTensor(r[s][cut]) for r in batch], True, -1) for s, cut in cuts
-    ]
-    mask = (parts[0] != -1) * (parts[2] != -1)
-    return *(part * mask for part in parts), mask
-
-
 def padded_once(batch):
     q, r = (pad_sequence([torch.from_numpy(row[s]) for row in batch], True, -1) for s in (0, 1))
     mask = q[:, 1:] != -1
@@ -72,11 +63,10 @@ def collation():
     """Collating ragged rows of two int64 streams"""
     yield HEADINGS
     generator = np.random.default_rng(0)
-    for rows, longest in ((32, 100), (256, 200), (1024, 1000), (4096, 2000)):
+    for rows, longest in ((32, 100), (1024, 1000)):
         lengths = generator.integers(2, longest + 1, rows)
         batch = [(generator.integers(0, 999, n), generator.integers(0, 2, n)) for n in lengths]
         ours, size = partial(reference.collate, batch), f"{rows} x {longest}"
-        yield race("collate", "row by row", size, ours, partial(row_by_row, batch), 10)
         yield race("collate", "`pad_sequence` once", size, ours, partial(padded_once, batch), 2)
 
 
@@ -87,7 +77,7 @@ def layout(rows, length, device="cpu"):
 
 
 def general_masks():
-    """Padded, windowed and packed masks"""
+    """Padded and packed masks"""
     yield HEADINGS
     for rows, length in ((8, 512), (4, 4096)):
         valid, segments = layout(rows, length)
@@ -97,12 +87,6 @@ def general_masks():
         )
         kinds = {
             "padded": ({"valid": valid}, masking_utils.create_causal_mask, valid, None),
-            "windowed": (
-                {"valid": valid, "window": 128},
-                masking_utils.create_sliding_window_causal_mask,
-                valid,
-                None,
-            ),
             "packed": (
                 {"segment_ids": segments},
                 masking_utils.create_causal_mask,
@@ -111,7 +95,7 @@ def general_masks():
             ),
         }
         for backend, form in (("sdpa", {"form": "keep"}), ("eager", {"fill": "min"})):
-            config = transformers.MistralConfig(sliding_window=128, attn_implementation=backend)
+            config = transformers.MistralConfig(attn_implementation=backend)
             for kind, (inputs, build, mask, position_ids) in kinds.items():
                 ours = partial(reference.attention_mask, length, length, **inputs, **form)
                 theirs = partial(build, config, embeds, mask, None, position_ids)

@@ -17,6 +17,10 @@ def spelt(seconds):
     )
 
 
+def elapsed(function):
+    return timeit(function, number=1)
+
+
 def alternating(*functions, rounds=7):
     """The median time of each, over rounds in which they take turns."""
 
