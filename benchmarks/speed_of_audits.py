@@ -30,6 +30,12 @@ def random_model(kind, layers, width, **more):
 
 def sparse_attention():
     ranks = {"q_lora_rank": 128, "kv_lora_rank": 64, "index_n_heads": 4, "index_topk": 64}
+    ranks |= {
+        "index_head_dim": 32,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+    }
     return random_model("deepseek_v32", 3, 256, num_key_value_heads=8, **ranks)
 
 

@@ -211,3 +211,12 @@ def test_a_route_that_rounding_tips_is_no_fault(leak, status):
     model = Ties(leak).bfloat16()
     options = {"laws": ["model.length"], "modes": ["eval"], "raises": False}
     assert audit(model, ids(50), length=[60, 62], **options).status == status
+
+
+def test_a_step_whose_output_is_zero_is_no_sign_of_mixing():
+    embed, experts = nn.Embedding(3, WIDTH, padding_idx=0), Experts()
+    for expert in experts.experts:
+        expert.bias = None
+    model = nn.Sequential(embed, experts)
+    report = audit(model, ids(3), length=200, laws=["model.future"])
+    assert "kept steps apart" in report.results["model.future"].reason

@@ -202,7 +202,8 @@ def _tested(
         if [each.shape for each in outputs] != [each.shape for each in base] or not base:
             raise Mixes(call, "has no output of one shape for each step")
         for before, after in zip(base, outputs, strict=True):
-            moved, precision = _movement(before, after) * ~edit.steps, dtype_name(before.dtype)
+            moved = np.where(edit.steps, 0, _movement(before, after))
+            precision = dtype_name(before.dtype)
             if precision == "float32":
                 precision = (
                     "bfloat16" if is_autocast else private.product_precision(before.device.type)
