@@ -220,3 +220,19 @@ def test_a_step_whose_output_is_zero_is_no_sign_of_mixing():
     model = nn.Sequential(embed, experts)
     report = audit(model, ids(3), length=200, laws=["model.future"])
     assert "kept steps apart" in report.results["model.future"].reason
+
+
+@pytest.mark.parametrize("over", [1, (0, 1)])
+@pytest.mark.parametrize("has_float64", [False, True])
+def test_a_leak_into_the_route_alone_is_no_tie(over, has_float64):
+    class Centred(Experts):
+        def forward(self, hidden):
+            assert has_float64 or hidden.dtype != torch.float64
+            scores = self.router(hidden)
+            if hidden.dtype != torch.float64:
+                scores = scores - 0.3 * scores.mean(over, keepdim=True)
+            return hidden * (1 + scores.topk(1).indices)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(50, WIDTH), Centred())
+    assert audit(model, ids(50), length=64, laws=["model.future"], raises=False).status != "pass"

@@ -30,6 +30,8 @@ class _Bench:
     run: Run
     conditions: Callable[[], Conditions]
     """The run's, with any scale found. Finding it takes calls, so it waits until it is needed."""
+    is_traced: bool
+    """The case's trace found nothing, for any values."""
     cheaper: Condition | None
     unsteady: bool
     """Equal calls have been seen to differ in this mode."""
@@ -63,11 +65,15 @@ def judge(
             applying.append(law)
     traced = list(proofs(calls, run, allowed, earlier)) if "trace" in tasks and allowed else []
     yield from traced
+    place = place_of(case, conditions)
+    outcomes = {each.outcome for each in (*earlier, *traced) if each.place == place}
+    is_traced = bool(outcomes) and outcomes <= {"proved", "covered"}
     bench = _Bench(
         calls,
         run,
         cache(lambda: with_scale_found(model, case, conditions)),
-        _cheaper(calls, run, (*earlier, *traced)),
+        is_traced,
+        _cheaper(calls, run) if is_traced else None,
         unsteady=any(e.outcome == "unsteady" and e.mode == conditions[0].name for e in earlier),
         # Once a law has failed, rows may be mixed, and a cut for each would seldom settle anything.
         rows_apart=not case.batch.has_pads and all(each.outcome != "failed" for each in earlier),
@@ -85,15 +91,12 @@ def judge(
             yield Evidence(law.id, "not applicable", str(lack))
 
 
-def _cheaper(calls: Calls, run: Run, evidence: Sequence[Evidence]) -> Condition | None:
+def _cheaper(calls: Calls, run: Run) -> Condition | None:
     """Where a trace shows that no value picks the path, other weights serve as well."""
     (case, conditions, _), model = run, calls.model
     if not (case.brief or model.size > LARGE_MODEL) or calls.has_run(case.batch, conditions):
         return None
-    place = place_of(case, conditions)
-    outcomes = {each.outcome for each in evidence if each.place == place}
-    is_traced = outcomes and outcomes <= {"proved", "covered"}
-    return narrow_heads(model.isolation.modules, model.features) if is_traced else None
+    return narrow_heads(model.isolation.modules, model.features)
 
 
 def _experiments(
@@ -132,6 +135,7 @@ def _experiments(
 def _attempt(bench: _Bench, law: Law[Any], due: Due, experiment: Experiment) -> list[Evidence]:
     """Whatever does not hold under the cheaper condition is tried again without it."""
     known = {"exact": due.exact, "unsteady": bench.unsteady, "is_covered": due.is_covered}
+    known["is_traced"] = bench.is_traced
     under = partial(evidence_from, bench.calls, law.id, experiment)
     if bench.cheaper:
         found = under((*bench.conditions(), bench.cheaper), **known)

@@ -1,6 +1,5 @@
 """Does an experiment show a leak, or only chance and rounding?"""
 
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -46,12 +45,13 @@ def outcome_of(
     exact: bool = False,
     unsteady: bool = False,
     is_covered: bool = False,
+    is_traced: bool = False,
 ) -> Finding:
     """Raises Violation if the model refuses a call, and NoEvidence if the calls cannot tell.
 
     `exact` says that a right model would repeat its output to the last bit, and `unsteady` that
     equal calls have been seen to differ. `is_covered` says that a trace covers every pair, so that
-    what moves within rounding is rounding.
+    what moves within rounding is rounding. `is_traced` says that the case's trace found nothing.
     """
     require(experiment.judged.any(), NOTHING_JUDGED)
     first = calls.first(experiment.first, conditions)
@@ -75,7 +75,8 @@ def outcome_of(
         if _draws_may_explain(calls, gap, first, second, seen):
             if first.torch_draws and STEADY_DRAWS not in conditions:
                 steady = (*conditions, STEADY_DRAWS)
-                return outcome_of(calls, experiment, steady, exact=exact, unsteady=unsteady)
+                known = {"exact": exact, "is_covered": is_covered, "is_traced": is_traced}
+                return outcome_of(calls, experiment, steady, unsteady=unsteady, **known)
             return "unsteady", "how many random numbers it draws depends on its input", None
         dtype = max(dtype, seen.coarsest, key=epsilon) if epsilon(dtype) else dtype
         repeats = (calls.run(experiment.first, conditions) for _ in range(2))
@@ -89,8 +90,9 @@ def outcome_of(
             threshold = max(threshold, noise, floor_for(dtype, experiment))
         if gap.size > threshold:
             gap = replace(gap, threshold=threshold)
-            is_tie = seen.is_routed and not exact and _is_a_flipped_route(calls, gap, dtype)
-            return ("held", "", None) if is_tie else ("failed", "", gap)
+            if seen.is_routed and not exact and not _survives_shaking(calls, gap, dtype):
+                return _on_a_changed_route(calls, gap, is_traced)
+            return "failed", "", gap
     if gap.unreadable:
         return _on_nan(calls, first, second, gap)
     return ("held", "", None) if is_covered else _within_rounding(calls, gap, dtype)
@@ -140,33 +142,40 @@ def _noise(calls: Calls, first: Output, second: Output, gap: Gap, dtype: str) ->
     return min(noise, tolerance.largest_noise(dtype, peaked=peaked))
 
 
-def _is_a_flipped_route(calls: Calls, gap: Gap, dtype: str) -> bool:
-    """Whether rounding has tipped a near tie between two experts, which moves a step far.
+def _gap_under(calls: Calls, gap: Gap, further: Condition) -> Gap:
+    experiment, conditions = gap.experiment, (*gap.conditions, further)
+    first = calls.run(experiment.first, conditions)
+    return gap_between(calls.model, first, calls.second(experiment, conditions), experiment)
 
-    A fault moves the same step under slightly other weights too, or shows in float64.
-    """
-    experiment, model = gap.experiment, calls.model
-    if dtype == "float64" or not model.isolation.stand_ins or gap.by_step is None:
-        return False
 
-    def gap_under(*more: Condition) -> Gap:
-        conditions = (*gap.conditions, *more)
-        first, second = (
-            calls.run(experiment.first, conditions),
-            calls.second(experiment, conditions),
-        )
-        return gap_between(model, first, second, experiment)
-
-    moved = gap.by_step > gap.threshold
+def _survives_shaking(calls: Calls, gap: Gap, dtype: str) -> bool:
+    """Whether one and the same step moves under slightly other weights too, as no tie's does."""
+    if dtype == "float64" or not calls.model.isolation.stand_ins:
+        return True
+    moved = np.asarray(gap.by_step) > gap.threshold
     for seed in range(_SHAKES):
-        moved &= np.asarray(gap_under(shaken(seed)).by_step) > gap.threshold / 2
+        moved &= np.asarray(_gap_under(calls, gap, shaken(seed)).by_step) > gap.threshold / 2
         if not moved.any():
-            break
-    else:
-        return False
-    with suppress(Violation):  # Not every model runs in float64, nor every device has the room.
-        return gap_under(FLOAT64).size < tolerance.rounding_floor("float32", reshaped=True)
+            return False
     return True
+
+
+def _on_a_changed_route(calls: Calls, gap: Gap, is_traced: bool) -> Finding:
+    """A step has gone to another expert. Rounding may have tipped a near tie, or a leak may."""
+    is_edit = not gap.experiment.change
+    if is_edit and not is_traced and not _twins_agree(calls, gap):
+        return "failed", "", gap
+    try:
+        if _gap_under(calls, gap, FLOAT64).size > tolerance.rounding_floor(
+            "float32", reshaped=True
+        ):
+            return "failed", "", gap
+        is_settled = not (is_edit and calls.model.bypassed.mixing)
+    except Violation:  # Not every model runs in float64, nor has every device the room.
+        is_settled = False
+    if is_traced or is_settled:
+        return "held", "", None
+    return "unsure", "a step changes its route, and rounding cannot be told from a leak", None
 
 
 def _within_rounding(calls: Calls, gap: Gap, dtype: str) -> Finding:

@@ -6,7 +6,6 @@ and leaves the second, whose output must not move. Twelve edits serve 924 steps.
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from itertools import combinations, count, islice
 from math import comb
 from typing import Any
@@ -83,34 +82,24 @@ def _check_one(
     """`tested` holds the calls of this kind that passed."""
     jittered = (*conditions, JITTERED)
     for other in tested[-_MOST_COMPARED:]:
-        behaviour_on = partial(_behaviour, model, other.call, jittered, call.module)
-        crowded = behaviour_on(crowded=True)
-        if crowded is None or call.operations - Counter(func for func, _ in crowded.operations):
+        behaviour, first = _behaviour(model, other.call, jittered, call.module), other.behaviours[0]
+        if behaviour is None or call.operations - behaviour.counts:
             continue  # Its own input takes it down a path that the other's does not.
-        if crowded in other.on_crowded_steps:
+        if behaviour in other.behaviours:
             return False
         # Other operations may give the very same outputs, as those for a backward pass do.
-        if _agree(crowded, other.on_crowded_steps[0]) and _agree(
-            behaviour_on(crowded=False), other.on_varied_steps
-        ):
+        if (behaviour.settings, behaviour.outputs) == (first.settings, first.outputs):
             if not briefly:
                 _test_in_float64(model, call, conditions, rounds=False)
-            other.on_crowded_steps.append(crowded)
+            other.behaviours.append(behaviour)
             return False
     edits = [*_crowding_edits(call.steps), *_covering_edits(call.steps)]
     largest, draws = _tested(model, call, jittered, edits)
     if not briefly:
         _test_in_float64(model, call, conditions, rounds=bool(largest))
-    behaviour_on = partial(_behaviour, model, call, jittered, call.module)
-    if not draws and (crowded := behaviour_on(crowded=True)):
-        tested.append(Tested(call, behaviour_on(crowded=False), [crowded]))
+    if not draws and (behaviour := _behaviour(model, call, jittered, call.module)):
+        tested.append(Tested(call, [behaviour]))
     return draws
-
-
-def _agree(one: Behaviour | None, other: Behaviour | None) -> bool:
-    if one is None or other is None:
-        return False
-    return (one.settings, one.outputs) == (other.settings, other.outputs)
 
 
 def _test_in_float64(model: Model, call: ModuleCall, conditions: Conditions, rounds: bool) -> None:
@@ -149,9 +138,9 @@ def _kind_of(call: ModuleCall, conditions: Conditions) -> object:
 
 
 def _behaviour(
-    model: Model, call: ModuleCall, conditions: Conditions, module: nn.Module, crowded: bool
+    model: Model, call: ModuleCall, conditions: Conditions, module: nn.Module
 ) -> Behaviour | None:
-    """Of `module`, with the call's weights, on steps that all differ. None if it draws numbers."""
+    """Of `module`, with the call's weights, on the call's arguments. None if it draws numbers."""
     operations: list[tuple[object, object]] = []
 
     def record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -160,16 +149,19 @@ def _behaviour(
             operations.append((func, dispatched.signature))
         return dispatched.run()
 
-    edit = Edit(np.ones(call.steps, bool))
-    if crowded:  # Three steps in four go to the same experts, and the rest reach the others.
-        edit = Edit(np.arange(call.steps) % 4 > 0, source=0, noise=0.05)
-    outputs, draws = outputs_alone(
-        model, call, conditions, edit, substitute=module, within=private.OperationMode(record)
-    )
+    hashes, counts = [], Counter[object]()
+    for edit in (Edit(np.ones(call.steps, bool)), _crowding_edits(call.steps)[-1]):
+        recording = private.OperationMode(record)
+        outputs, draws = outputs_alone(
+            model, call, conditions, edit, substitute=module, within=recording
+        )
+        if draws:
+            return None
+        counts = counts or Counter(func for func, _ in operations)
+        hashes += [hash(to_numpy(output).tobytes()) for output in outputs]
     held = Snapshot(module.modules()).summary(tensors=False)
     settings = [(name, value) for name, value in held if name != "training"]
-    hashes = [hash(to_numpy(output).tobytes()) for output in outputs]
-    return None if draws else Behaviour(settings, hashes, operations)
+    return Behaviour(settings, hashes, operations, counts)
 
 
 def _names(model: Model, call: ModuleCall, conditions: Conditions) -> Counter[object]:

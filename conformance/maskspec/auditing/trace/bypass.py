@@ -51,7 +51,7 @@ class ModuleCall:
 
 @dataclass(frozen=True)
 class Behaviour:
-    """What a module does on one input. Two that agree in it are taken for one function."""
+    """What a module does on varied steps and on a crowd. Two that agree are one function."""
 
     settings: object
     """The numbers and flags that it holds, its mode aside."""
@@ -59,13 +59,14 @@ class Behaviour:
     """A hash of each."""
     operations: list[tuple[object, object]]
     """Each with its signature."""
+    counts: Counter[object]
+    """How often it ran each on the varied steps."""
 
 
 @dataclass(frozen=True)
 class Tested:
     call: ModuleCall
-    on_varied_steps: Behaviour | None
-    on_crowded_steps: list[Behaviour]
+    behaviours: list[Behaviour]
     """Its own, and then those of other operations that gave the same outputs."""
 
 
