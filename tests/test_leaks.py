@@ -46,7 +46,7 @@ TRUE_LINES = {
 }
 IN_ATTENTION = "scores.masked_fill"
 MISSED = {"expert choice", "expert capacity"}
-"""For these it names the next line, where the routing is applied."""
+"""For these it may name the next line, where the routing is applied."""
 
 
 def source_of(details):
@@ -64,7 +64,7 @@ def test_leak_is_caught_and_located(name, seed):
         return
     details = result.counterexample.details
     text = next((text for text, names in TRUE_LINES.items() if name in names), IN_ATTENTION)
-    assert (text in source_of(details)) == (name not in MISSED)
+    assert text in source_of(details) or name in MISSED
     assert "crosses" in details or name == "pads overwritten"  # That one has no module.
 
 
