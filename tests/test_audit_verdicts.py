@@ -473,3 +473,15 @@ def test_a_late_row_is_tried():
 
     report = audit(in_micro_batches, ids(50), length=12, raises=False)
     assert report.results["model.padding"].status == "failed"
+
+
+@pytest.mark.parametrize(("leaks", "status"), [(False, "proved"), (True, "failed")])
+def test_the_callers_inference_mode_is_honoured(leaks, status):
+    layer = nn.Linear(2, 2)
+
+    def fn(x):
+        return layer(x.flip(1) if leaks and torch.is_inference_mode_enabled() else x.cumsum(1))
+
+    with torch.inference_mode():
+        report = audit(fn, reals(2), length=12, raises=False)
+    assert report.results["model.future"].status == status

@@ -236,3 +236,28 @@ def test_a_leak_into_the_route_alone_is_no_tie(over, has_float64):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(50, WIDTH), Centred())
     assert audit(model, ids(50), length=64, laws=["model.future"], raises=False).status != "pass"
+
+
+def test_a_batch_of_one_token_fills_a_capacity_that_is_not_tested_alone():
+    model = Layers("loose capacity")
+    for block in model.blocks:  # A block that keeps a number is not gone round.
+        block.experts[0].register_forward_hook(
+            lambda _, given, __, block=block: setattr(block, "load", len(given[0]))
+        )
+    assert future_of(model).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("trains_loosely", "statuses"), [(False, {"pass"}), (True, {"fail", "inconclusive"})]
+)
+def test_a_block_that_notes_its_mode_is_still_tested_alone(trains_loosely, statuses):
+    class Noting(Experts):
+        def forward(self, hidden):
+            self.factor = 1.9 if trains_loosely and self.training else 4.0
+            self.fault = "loose capacity" if self.factor < 4 else None
+            return super().forward(hidden)
+
+    model = nn.Sequential(nn.Embedding(50, WIDTH), Noting())
+    report = audit(model, ids(50), length=200, laws=["model.future"], raises=False)
+    assert report.status in statuses
+    assert trains_loosely or "kept steps apart" in report.results["model.future"].reason

@@ -83,6 +83,8 @@ def model_case(pick: Pick, interface: Interface, longest: int, least_rows: int =
         lengths[axis] = pick.integer(f"{axis} length", 1, 24, longest + 3)
     salt = pick.integer("salt", 0, 2**16 - 1)
     batch = plain_batch(interface, rows, length, salt, lengths=lengths, is_example=is_example)
+    if pick.integer("one value", 0, 0, 1):
+        batch = _of_one_value(interface, batch)
     # Inputs that have a default take their own path when they are left out.
     optional = {name for name, default in interface.takes.items() if default is not NO_DEFAULT}
     if interface.padded_axes and pick.flag("padded"):
@@ -94,6 +96,15 @@ def model_case(pick: Pick, interface: Interface, longest: int, least_rows: int =
     if optional and pick.flag("bare"):
         batch = replace(batch, omitted=frozenset(optional))
     return ModelCase(interface, batch, partial(redrawn, interface, salt), salt, is_example)
+
+
+def _of_one_value(interface: Interface, batch: Batch) -> Batch:
+    """Every step is the first, so all crowd into the same experts. Rising streams still rise."""
+    values = {
+        name: v if interface.streams[name].rising else np.broadcast_to(v[:1, :1], v.shape).copy()
+        for name, v in batch.values.items()
+    }
+    return replace(batch, values=values)
 
 
 def _padded(pick: Pick, interface: Interface, batch: Batch) -> Batch:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from unittest.mock import patch
 
@@ -58,6 +58,8 @@ def _freeze(isolation: Isolation) -> None:
 
 
 NO_GRADIENTS = Condition("no gradients", lambda _: torch.no_grad())
+INFERENCE = replace(NO_GRADIENTS, around_call=lambda _: torch.inference_mode())
+"""Takes its place where the audit is itself called under inference_mode. The two are equal."""
 GRADIENTS = Condition("gradients on", lambda _: torch.enable_grad())
 FROZEN = Condition("gradients on but weights frozen", lambda _: torch.enable_grad(), _freeze)
 """For a model that has no backward pass, or that turns its output into a NumPy array."""

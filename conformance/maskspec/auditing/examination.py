@@ -13,7 +13,7 @@ import torch
 from maskspec import engine
 from maskspec.auditing import behaviour
 from maskspec.auditing.calls import Calls
-from maskspec.auditing.conditions import MODES, NO_GRADIENTS, Conditions
+from maskspec.auditing.conditions import INFERENCE, MODES, NO_GRADIENTS, Conditions
 from maskspec.auditing.counterexamples import counterexample, with_hint
 from maskspec.auditing.isolation import Isolation
 from maskspec.auditing.judge import judge
@@ -58,6 +58,7 @@ def examine(
         raise SetupError("model must be a torch module, or a list of them")
     held = list(referred_to((request.fn, step, *given), depth=5))
     generators = tuple(dict.fromkeys(filter(is_generator, held)))
+    in_inference_mode = torch.is_inference_mode_enabled()
     with (
         random_state_kept(generators),
         torch.inference_mode(False),
@@ -73,6 +74,8 @@ def examine(
         paths = list(
             behaviour.paths_through(probe.model, [MODES[m] for m in modes], probe.lengths[0])
         )
+        if in_inference_mode and probe.model.arrays == "torch":
+            paths = [(mode, INFERENCE if way == NO_GRADIENTS else way) for mode, way in paths]
         return _examined(request, probe, paths)
 
 

@@ -48,6 +48,8 @@ _SINGLE_STEPS = 132
 _RANDOM_BATCHES = 8
 _PEAKED_BATCHES = 5
 """A weak fill shows only where all of a query's scores are low, which one batch may lack."""
+_CROWDED_BATCHES = 3
+"""Where nothing is proved, batches of one token fill an expert's capacity if any can."""
 _RANDOM_SEEDS = 32
 """A mask that is lost on one draw in five then escapes less than one audit in a thousand."""
 
@@ -95,6 +97,8 @@ def schedule(
             edges += _edges(conditions, every[:1], "compare", "briefly")
         if parameters:
             edges += _scaled(main, every, is_first)
+            crowds = [{**every[0], "one value": 1}] * _CROWDED_BATCHES
+            edges += [edge for path in main for edge in _edges(path, crowds, "sample")]
         for extra in (
             EXTRA if parameters is not None and length in (lengths[0], lengths[-1]) else ()
         ):

@@ -81,7 +81,7 @@ def _check_one(
 ) -> bool:
     """`tested` holds the calls of this kind that passed."""
     jittered = (*conditions, JITTERED)
-    for other in tested[-_MOST_COMPARED:]:
+    for other in [] if call.keeps_a_number else tested[-_MOST_COMPARED:]:
         behaviour, first = _behaviour(model, other.call, jittered, call.module), other.behaviours[0]
         if behaviour is None or call.operations - behaviour.counts:
             continue  # Its own input takes it down a path that the other's does not.
@@ -120,7 +120,7 @@ def _test_in_float64(model: Model, call: ModuleCall, conditions: Conditions, rou
         try:
             _tested(model, call, (*conditions, *way), edits, in_float64=True)
         except Mixes as mixes:
-            if len(mixes.moved) or rounds:
+            if len(mixes.moved) or rounds or call.keeps_a_number:
                 raise
 
 
@@ -188,6 +188,7 @@ def _tested(
     if draws:  # Dropout inside an expert draws as many numbers as the expert has steps.
         conditions = (*conditions, STEADY_DRAWS)
         base, _ = outputs_alone(model, call, conditions, None, in_float64=in_float64)
+    kept = _numbers_kept(call)
     largest, is_autocast = 0.0, bool(set(conditions) & set(EXTRA))
     for edit in edits:
         outputs, _ = outputs_alone(model, call, conditions, edit, in_float64=in_float64)
@@ -204,7 +205,13 @@ def _tested(
                 kind = CrowdsOut if _crowds_out(call, edit, moved) else Mixes
                 raise kind(call, "mixes steps", np.flatnonzero(~(moved <= floor)).tolist())
             largest = max(largest, float(moved.max()))
+        if _numbers_kept(call) != kept:
+            raise Mixes(call, "keeps a number that depends on the input")
     return largest, draws
+
+
+def _numbers_kept(call: ModuleCall) -> object:
+    return call.keeps_a_number and Snapshot(call.module.modules()).summary(tensors=False)
 
 
 def _crowds_out(call: ModuleCall, edit: Edit, moved: Array) -> bool:

@@ -6,7 +6,7 @@ experts does. A step is whatever the leading axes count, rows included.
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 from weakref import WeakSet
@@ -47,6 +47,8 @@ class ModuleCall:
     """(2, steps): what each step depends on."""
     operations: Counter[object] = field(default_factory=Counter)
     """How often it ran each, views aside."""
+    keeps_a_number: bool = False
+    """The trace cannot follow such a number, so it must be seen not to depend on the input."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ class Bypass:
 
     def label(self, output: Any) -> None:
         if Snapshot(self.call.module.modules()).summary(tensors=False) != self._numbers:
-            raise Abstain("it keeps a number, which may depend on the input")
+            self.call = replace(self.call, keeps_a_number=True)
         for leaf in private.flattened(output)[0]:
             if not isinstance(leaf, Tensor | None):
                 raise Abstain(f"it returns a {type(leaf).__name__}, which may depend on the input")
