@@ -485,3 +485,14 @@ def test_the_callers_inference_mode_is_honoured(leaks, status):
     with torch.inference_mode():
         report = audit(fn, reals(2), length=12, raises=False)
     assert report.results["model.future"].status == status
+
+
+def test_a_length_that_is_counted_from_pad_ids(seed):
+    embed = nn.Embedding(97, 4)
+
+    def fn(x):
+        is_real = torch.arange(x.shape[1]) < (x != 2).sum(1, keepdim=True)
+        return embed(x) * is_real[..., None]
+
+    report = audit(fn, ids(97), length=[12, 40], laws=["model.future"], seed=seed, raises=False)
+    assert report.status == "fail"
