@@ -261,3 +261,15 @@ def test_a_block_that_notes_its_mode_is_still_tested_alone(trains_loosely, statu
     report = audit(model, ids(50), length=200, laws=["model.future"], raises=False)
     assert report.status in statuses
     assert trains_loosely or "kept steps apart" in report.results["model.future"].reason
+
+
+def test_a_block_that_logs_its_load_is_still_crowded_in_each_mode():
+    class Logging(Experts):
+        def forward(self, hidden):
+            self.mean = hidden.mean().item()
+            self.fault = "loose capacity" if self.training and self is model[2] else None
+            return super().forward(hidden)
+
+    model = nn.Sequential(nn.Embedding(50, WIDTH), Logging(), Logging())
+    report = audit(model, ids(50), length=40, laws=["model.future"], raises=False)
+    assert report.status != "pass"

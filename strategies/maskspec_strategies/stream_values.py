@@ -35,7 +35,7 @@ def drawn(stream: Stream, rows: int, length: int, seed: list[int]) -> Array:
 
 
 def _ends(stream: Stream) -> Array:
-    return np.array([0, 1, 2, -1]) % (stream.high - stream.low) + stream.low
+    return np.asarray(np.array([0, 1, 2, -1]) % (stream.high - stream.low) + stream.low)
 
 
 def windows_of(stream: Stream, rows: int, length: int, seed: int | None) -> Array:

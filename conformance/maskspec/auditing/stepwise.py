@@ -30,11 +30,16 @@ from maskspec.auditing.model import Model
 from maskspec.auditing.schedule import SMALL_MODEL
 from maskspec.auditing.snapshot import Snapshot
 from maskspec.auditing.trace.bypass import Behaviour, ModuleCall, Tested
+from maskspec.auditing.trace.shadows import Abstain
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.tolerance import DROPPED, SCALES, regrouping_error
 
 _MOST_COMPARED = 2
 """If layers all differ, comparing each with every other would cost more than testing them."""
+
+
+class _KeepsItsInput(Abstain):
+    """No proof. Unlike one that mixes steps, such a module is still tested in every other mode."""
 
 
 def separating_edits(steps: int) -> Bools:
@@ -61,7 +66,7 @@ def _crowding_edits(steps: int) -> list[Edit]:
 def check_stepwise(
     model: Model, calls: Sequence[ModuleCall], conditions: Conditions, briefly: bool
 ) -> bool:
-    """Raises Mixes. Returns whether any of the modules draws random numbers.
+    """Raises Abstain. Returns whether any of the modules draws random numbers.
 
     Layers and modes mostly run one function, so one that behaves as a tested one is not tested.
     """
@@ -69,10 +74,15 @@ def check_stepwise(
     for call in calls:
         if Snapshot(call.module.modules()).summary() != call.state:
             raise Mixes(call, "is changed by the call that it is part of")
-    draws = False
+    draws, doubt = False, None
     for call in calls:
         tested = model.bypassed.tested.setdefault((_kind_of(call, conditions), briefly), [])
-        draws = _check_one(model, call, conditions, tested, briefly) or draws
+        try:
+            draws = _check_one(model, call, conditions, tested, briefly) or draws
+        except _KeepsItsInput as why:  # A later layer may still crowd a step out.
+            doubt = why
+    if doubt:
+        raise doubt
     return draws
 
 
@@ -120,7 +130,7 @@ def _test_in_float64(model: Model, call: ModuleCall, conditions: Conditions, rou
         try:
             _tested(model, call, (*conditions, *way), edits, in_float64=True)
         except Mixes as mixes:
-            if len(mixes.moved) or rounds or call.keeps_a_number:
+            if len(mixes.moved) or rounds:
                 raise
 
 
@@ -206,7 +216,8 @@ def _tested(
                 raise kind(call, "mixes steps", np.flatnonzero(~(moved <= floor)).tolist())
             largest = max(largest, float(moved.max()))
         if _numbers_kept(call) != kept:
-            raise Mixes(call, "keeps a number that depends on the input")
+            name = type(call.module).__name__
+            raise _KeepsItsInput(f"{name} keeps a number that depends on the input")
     return largest, draws
 
 
