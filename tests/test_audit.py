@@ -245,6 +245,7 @@ def test_llama_packs_only_without_its_cache():
         assert judge(fn, TOKENS, length=12).results["model.documents"].status == status
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_is_wired_up(cli, tmp_path):
     report = audit(**causal_lm(llama := tiny_llama()), length=[8, 12])
     assert [law for law, r in report.results.items() if r.status == "not_run"] == ["model.target"]

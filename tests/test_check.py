@@ -63,6 +63,7 @@ def cause_of(fn, contract, **options):
     return judge(fn, contract, **options).failures[0].counterexample.details.get("cause", "")
 
 
+@pytest.mark.slow
 def test_a_hint_explains_the_fault_and_never_hides_it():
     def scores_the_first_pad(tokens, valid):
         return tokens.where(torch.nn.functional.pad(valid[:, :-1], (1, 0)), -100)

@@ -35,6 +35,7 @@ def ddp(tmp_path):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_wrappers_hide_no_input(ddp):
     wrapped = ddp(lora(tiny("llama")))
     report = audit(**causal_lm(wrapped), **QUICK)
@@ -65,6 +66,7 @@ def test_a_missing_mask_in_llama_is_found_in_its_attention():
 
 
 @pytest.mark.parametrize(("cached_window", "status"), [(400, "pass"), (399, "fail")])
+@pytest.mark.slow
 def test_a_cache_past_the_window_of_the_config(cached_window, status):
     model = tiny("mistral", sliding_window=400)
     arguments = causal_lm(model)
@@ -90,6 +92,7 @@ def test_a_rotary_table_that_stays_grown():
     ("model_type", "auto"),
     [("t5", "AutoModelForSeq2SeqLM"), ("whisper", "AutoModelForSpeechSeq2Seq")],
 )
+@pytest.mark.slow
 def test_an_encoder_decoder(model_type, auto):
     report = audit(**seq2seq_lm(tiny(model_type, auto)), **QUICK)
     assert (report.status, statuses(report, "future", "cache")) == ("pass", ["proved", "held"])

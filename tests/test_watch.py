@@ -374,6 +374,7 @@ language_model("mean of means", model, first_batch=torch.distributed.get_rank(),
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_are_weighed_together_in_one_report(python, tmp_path):
     (tmp_path / "train.py").write_text(RANKS)
     launch = (
