@@ -255,6 +255,7 @@ def test_the_longest_call_may_take_any_time(clock):
     assert check(mask, "causal_mask").sizes[-1] == 2050
 
 
+@pytest.mark.slow
 def test_jax_arrays():
     jnp = pytest.importorskip("jax.numpy")
     options = {"arrays": "jax", "max_length": 2, "dtypes": ["bfloat16"]}

@@ -91,6 +91,7 @@ def blocks_of_two(
 @pytest.mark.parametrize(
     "convention", [{}, *(pytest.param(each, marks=pytest.mark.slow) for each in SIGHT)], ids=str
 )
+@pytest.mark.slow
 def test_block_mask(convention):
     fn = partial(blocks_of_two, **convention)
     options = {"form": "keep", "devices": ["cpu"], "max_length": 7, "examples": 5, **convention}

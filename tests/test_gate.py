@@ -45,6 +45,7 @@ def test_green_red_waived_and_stale(python, tmp_path):
     assert gate(1, {}, "--maskspec-devices", "cuda:99").returncode == 1
 
 
+@pytest.mark.slow
 def test_skips_alone_are_not_green(python, tmp_path):
     call = "check_tests(lambda n: oracle.causal_mask(n), 'causal_mask', laws=['call.device'])"
     (tmp_path / "test_it.py").write_text(f"from maskspec import check_tests, oracle\ntest = {call}")

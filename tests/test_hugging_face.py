@@ -79,6 +79,7 @@ def test_a_cache_past_the_window_of_the_config(cached_window, status):
     assert (report.status, report.sizes[-1]) == (status, 408)
 
 
+@pytest.mark.slow
 def test_a_rotary_table_that_stays_grown():
     rotary = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     model = tiny("llama", rope_parameters=rotary, max_position_embeddings=400)
@@ -106,6 +107,7 @@ def test_an_encoder():
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "bart", "roberta"])
+@pytest.mark.slow
 def test_tiny_needs_only_a_config(model_type, cli, tmp_path):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path / "config")
     code, printed, _ = cli("audit", "hf:config", "--tiny", "--length", 6, "--mode", "eval")
