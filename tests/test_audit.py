@@ -26,6 +26,7 @@ def built(build, seed=0):
 
 
 @pytest.mark.parametrize("name", [*PROVED, *HELD])
+@pytest.mark.slow
 def test_right_model_passes(name, seed):
     report = audit(**built((PROVED | HELD)[name], seed), seed=seed)
     assert report.results["model.future"].status == ("proved" if name in PROVED else "held")
