@@ -51,6 +51,18 @@ def as_large_if_asked(request):
 
 
 @pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty working folder. The home folder, with the caches and the journal, is beside it."""
+    for name in ("home", "project"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("XDG_CACHE_HOME", "HF_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path / "project"
+
+
+@pytest.fixture
 def clock(monkeypatch):
     """The clock that limits a run, which moves only when a subject calls `advance`."""
     now = [time.monotonic()]
@@ -77,6 +89,7 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     monkeypatch.setattr("signal.signal", lambda *_: None)
 
     def unsupervised(job, *_):

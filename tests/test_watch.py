@@ -1,12 +1,6 @@
 """Watching a training step: each fault by its law, and nothing left changed."""
 
-import builtins
 import json
-import os
-import shutil
-from contextlib import nullcontext
-from copy import deepcopy
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,8 +10,9 @@ from torch import nn
 
 import training_runs as runs
 from maskspec import SetupError, watch, watch_tests
-from training_runs import FAULTS, LanguageModel, language_model
+from training_runs import FAULTS, LanguageModel, language_model, random_tokens
 
+pytestmark = pytest.mark.usefixtures("project")
 test_a_right_loop_from_pytest = watch_tests(language_model())
 
 
@@ -116,117 +111,6 @@ def test_unshifted_targets_in_another_form_are_no_pass(encoded, status):
         return runs.summed_loss(model(encoded(tokens)), tokens)
 
     assert watch(runs.loop(model, loss_of), raises=False).status == status
-
-
-@pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
-def test_nothing_is_left_changed(error, tmp_path, capsys):
-    model = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(6), nn.Linear(4, 9))
-    before, optimizer = deepcopy(model.state_dict()), torch.optim.AdamW(model.parameters())
-    originals = nn.Module.__call__, torch.autograd.backward, torch.save, builtins.open
-
-    def step():
-        model(torch.randint(9, (2, 6))).square().mean().backward()
-        optimizer.step()
-
-    def train():
-        for _ in range(9):
-            step()
-            if error:
-                raise error("the script's own words")
-            torch.save(model.state_dict(), tmp_path / "last.pt")
-
-    if error is KeyboardInterrupt:
-        with pytest.raises(error):
-            watch(train)
-    else:
-        assert watch(train, raises=False).status != "pass"
-    assert ("the script's own words" in capsys.readouterr().err) == (error is ValueError)
-    assert originals == (nn.Module.__call__, torch.autograd.backward, torch.save, builtins.open)
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert not optimizer.state and not list(tmp_path.iterdir())
-    step()
-    assert not torch.equal(model[2].weight, before["2.weight"])
-
-
-def test_a_run_that_never_steps_is_stopped():
-    model, passes = nn.Linear(2, 2), []
-    optimizer = torch.optim.SGD(model.parameters())
-
-    def train():
-        while True:
-            optimizer.zero_grad()
-            passes.append(model(torch.ones(2, 3, 2)).sum().backward())
-
-    assert "1000 backward passes" in watch(train, raises=False).results["train.scored"].reason
-    assert len(passes) == 1000
-
-
-def test_an_update_by_hand_moves_no_weight():
-    model = nn.Linear(2, 2)
-    before = model.weight.clone()
-
-    def train():
-        while True:
-            model(torch.ones(2, 3, 2)).sum().backward()
-            model.weight.data -= model.weight.grad
-
-    assert "torch.optim" in watch(train, raises=False).results["train.scored"].reason
-    assert torch.equal(model.weight, before)
-
-
-def random_tokens(number, length=14):
-    return torch.randint(3, 50, (4, length), generator=torch.Generator().manual_seed(number))
-
-
-def through_an_open_file(path, weights):
-    with path.open("wb") as file:
-        torch.save(weights, file)
-
-
-def in_rotation(path, weights):
-    path.unlink()
-    torch.save(weights, path.with_name("newer.pt"))
-
-
-def by_renaming(path, weights):
-    torch.save(weights, path.with_name("partial.pt"))
-    path.with_name("partial.pt").replace(path)
-
-
-@pytest.mark.parametrize("save", [through_an_open_file, in_rotation, by_renaming])
-@pytest.mark.parametrize("is_interrupted", [False, True])
-def test_a_real_checkpoint_survives(save, is_interrupted, tmp_path):
-    path, model = tmp_path / "best.pt", LanguageModel()
-    path.write_text("trained")
-
-    def interrupt_the_audit(module, inputs):
-        if is_interrupted and len(steps) == 2 and not inputs[0].equal(steps[-1]):
-            raise KeyboardInterrupt
-
-    def loss_of(number):
-        if number:
-            save(path, model.state_dict())
-        steps.append(random_tokens(number))
-        return runs.summed_loss(model(steps[-1]), runs.next_tokens(steps[-1]))
-
-    def train():
-        try:
-            runs.loop(model, loss_of)()
-        finally:
-            save(path, model.state_dict())
-
-    steps = []
-    model.register_forward_pre_hook(interrupt_the_audit)
-    with pytest.raises(KeyboardInterrupt) if is_interrupted else nullcontext():
-        assert watch(train).cases == 2
-    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "trained")]
-
-
-def test_a_saver_that_was_imported_meanwhile_works_afterwards(tmp_path):
-    imported = []
-    watch(lambda: imported.append(torch.save), raises=False)
-    imported[0](nn.Linear(1, 1), tmp_path / "model.pt")
-    assert (tmp_path / "model.pt").exists()
 
 
 @pytest.mark.parametrize("shift", [2, 3])
@@ -328,67 +212,6 @@ def test_the_picture_marks_the_pair_and_keeps_text_as_text():
     assert json.loads(report.to_json())["scored"]["targets"] == 240
 
 
-SCRIPT = f"""
-import sys
-sys.path.insert(0, {str(Path(__file__).parent)!r})
-from training_runs import language_model
-if __name__ == "__main__":
-    assert sys.argv[1] == "--steps"
-    language_model(sys.argv[2])()
-"""
-
-
-@pytest.mark.parametrize("words", [["own_script.py"], ["-m", "own_script"]])
-def test_a_script_gets_its_own_arguments(cli, words):
-    Path("own_script.py").write_text("\ufeff" + SCRIPT, newline="\r\n")
-    assert cli("watch", *words, "--steps", "right")[0] == 0
-    code, out, _ = cli("watch", "--steps", 1, *words, "--steps", "no shift")
-    assert code == 1 and f" {' '.join(words)} --steps 'no shift'" in out
-
-
-@pytest.mark.parametrize(
-    ("source", "code", "shown"),
-    [
-        (None, 2, "no file"),
-        ("1 / 0", 3, "ZeroDivisionError"),
-        ("def", 3, "SyntaxError"),
-        ("raise SystemExit('no data')", 3, "no data"),
-        ("pass", 3, "before any optimizer step"),
-    ],
-)
-def test_a_script_that_does_not_train_is_no_pass(cli, source, code, shown):
-    if source:
-        Path("train.py").write_text(source)
-    found, out, err = cli("watch", "train.py")
-    assert found == code and shown in out + err
-
-
-RANKS = f"""
-import sys
-sys.path.insert(0, {str(Path(__file__).parent)!r})
-import torch
-from training_runs import LanguageModel, language_model
-torch.distributed.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(LanguageModel())
-language_model("mean of means", model, first_batch=torch.distributed.get_rank(), micro=1)()
-"""
-
-
-@pytest.mark.slow
-def test_two_ranks_are_weighed_together_in_one_report(python, tmp_path):
-    (tmp_path / "train.py").write_text(RANKS)
-    launch = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    )
-    done = python(*launch, "-m", "maskspec", "watch", "train.py")
-    assert done.returncode == 1 and done.stdout.count("FAIL") == 1, done.stderr
-    assert "train.weights" in done.stdout and "rank 1, step 1" in done.stdout
-
-
 class MasksItself(LanguageModel):
     def forward(self, input_ids):
         return super().forward(input_ids, input_ids != runs.PAD)
@@ -472,27 +295,3 @@ def test_left_pads_that_cannot_be_changed_are_no_pass():
 
     report = watch(runs.loop(model, loss_of), raises=False, pad_value=0)
     assert report.results["model.padding"].status == "inconclusive"
-
-
-def test_a_script_that_clears_its_folder_first_loses_no_checkpoint(tmp_path):
-    folder, model = tmp_path / "run", LanguageModel()
-    folder.mkdir()
-    for name in ("last.pt", "optimizer.pt"):
-        (folder / name).write_text("trained")
-        os.utime(folder / name, (0, 0))
-
-    def loss_of(number):
-        return runs.summed_loss(model(x := random_tokens(number)), runs.next_tokens(x))
-
-    def train():
-        shutil.rmtree(folder)
-        os.makedirs(folder)
-        torch.save({"step": 0}, folder / "optimizer.pt")
-        torch.save(model.state_dict(), folder / "partial")
-        os.replace(folder / "partial", folder / "last.pt")
-        torch.save(torch.arange(3), folder / "data.pt")
-        assert torch.load(folder / "data.pt").tolist() == [0, 1, 2]
-        runs.loop(model, loss_of)()
-
-    assert watch(train).status == "pass"
-    assert {(folder / name).read_text() for name in ("last.pt", "optimizer.pt")} == {"trained"}

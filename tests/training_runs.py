@@ -60,6 +60,10 @@ def padded_batch(number):
     return tokens.scatter(1, lengths - 1, EOS).masked_fill(~mask, PAD), mask
 
 
+def random_tokens(number, length=14):
+    return torch.randint(3, 50, (4, length), generator=torch.Generator().manual_seed(number))
+
+
 def summed_loss(logits, targets):
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
 

@@ -1,11 +1,11 @@
 """The command line. Exit codes: 0 pass, 1 fail, 2 setup error, 3 inconclusive."""
 
-import os
 import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from io import TextIOWrapper
 from pathlib import Path
@@ -23,6 +23,9 @@ from maskspec.reporting.report import Report
 from maskspec.reporting.terminal import show
 from maskspec.reporting.text import printable
 from maskspec.request import SECONDS
+from maskspec.signals import ENDING_SIGNALS
+from maskspec.supervision import Result
+from maskspec.undo.session import files_put_back, undo_abandoned
 from maskspec_spec.contracts import CONTRACTS, contract_named
 from maskspec_spec.conventions import OPTIONS, PAD_SIDES
 from maskspec_spec.errors import SetupError
@@ -93,8 +96,12 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _report(
-    job: supervision.Job, target: str, contract: str, timeout: float | None, given: dict[str, Any]
-) -> Report:
+    job: supervision.Job[Result],
+    target: str,
+    contract: str,
+    timeout: float | None,
+    given: dict[str, Any],
+) -> Result | Report:
     started, seconds = monotonic(), given.get("seconds", SECONDS)
     # A training script draws its own progress.
     with terminal.progress_shown(with_bar=contract != "train") as show_progress:
@@ -104,9 +111,12 @@ def _report(
             return jobs.report_of(stop, target, contract, given, monotonic() - started)
 
 
-def _publish(run: Callable[[], Report], json_path: Path | None, html_path: Path | None) -> int:
+def _publish(
+    run: Callable[[], Report | None], json_path: Path | None, html_path: Path | None
+) -> int:
     check_writable(json_path, html_path)
-    report = run()
+    if (report := run()) is None:  # Another rank reports, and its exit code is the verdict.
+        return 0
     _write(terminal.coloured(report), (json_path, report.to_json), (html_path, report.to_html))
     return EXIT_CODES[report.status]
 
@@ -219,22 +229,30 @@ def watch(
     html_path: Path | None,
     **options: Any,
 ) -> int:
-    """Watch the first steps of a training script, which gets ARGUMENTS. No update is applied.
+    """Watch the first steps of a training script, which gets ARGUMENTS.
+
+    No update is applied, and every file that the script changes is put back.
 
     Options come before SCRIPT. On several ranks: torchrun ... -m maskspec watch SCRIPT
     """
     given = _given(options)
-    job = partial(jobs.watch, script, arguments, is_module, given)
-    run = partial(_report, job, script, "train", timeout, given)
-    if os.environ.get("RANK", "0") == "0":
-        return _publish(run, json_path, html_path)
-    # Rank 0 reports for all, and torchrun would end it if another rank failed first.
-    try:
-        supervision.supervised(job, given.get("seconds", SECONDS), timeout, lambda _: None)
-    except supervision.NoReport as stop:
-        _complain(f"rank {os.environ['RANK']} {stop}, during {stop.activity.doing}")
-        return EXIT_CODES["fail" if stop.is_fault else "inconclusive"]
-    return 0
+
+    def run() -> Report | None:
+        with files_put_back() as files:
+            job = partial(jobs.watch, script, arguments, is_module, files, given)
+            report = _report(job, script, "train", timeout, given)
+        return report if report is None else replace(report, notes=[*report.notes, *files.notes])
+
+    return _publish(run, json_path, html_path)
+
+
+@commands.command()
+@click.argument("folder", type=Path)
+def undo(folder: Path) -> int:
+    """Put back the files of a watch that was killed. The next watch names FOLDER."""
+    notes, is_complete = undo_abandoned(folder)
+    show("\n".join(map(printable, notes)) or "nothing had to be put back")
+    return 0 if is_complete else EXIT_CODES["inconclusive"]
 
 
 @commands.command()
@@ -278,7 +296,9 @@ def peers(
 
 def main() -> None:
     sys.dont_write_bytecode = True  # Importing a target must leave nothing in the user's folder.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a child is ended too.
+    for number in ENDING_SIGNALS:  # So that a child is ended too, and its files are put back.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -3,18 +3,21 @@
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
 import maskspec
-from maskspec import targets
+from maskspec import progress, targets
 from maskspec.auditing import cli_target
 from maskspec.foreign import child
 from maskspec.reporting.report import Counterexample, LawResult, Report
 from maskspec.request import selected_laws
 from maskspec.supervision import NoReport
+from maskspec.undo.session import UndoSession
+from maskspec.watching.children import until_exit
 from maskspec.watching.script import as_function
+from maskspec.watching.watch import watched
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.conventions import OPTIONS, declared
 from maskspec_spec.laws import LAWS
@@ -63,11 +66,21 @@ def audit(
 
 
 def watch(
-    script: str, arguments: Sequence[str], is_module: bool, options: dict[str, Any]
-) -> Report:
+    script: str,
+    arguments: Sequence[str],
+    is_module: bool,
+    files: UndoSession,
+    options: dict[str, Any],
+) -> Report | None:
+    """None on a rank that has given its judgement to its group, whose first rank reports."""
     words = [*(["-m"] if is_module else []), script, *arguments]
     train = as_function(script, arguments, is_module)
-    return maskspec.watch(train, raises=False, target=words, **options)
+    with ExitStack() as guards:
+        is_worker = progress.supervisor is not None
+        report, is_given_elsewhere = watched(
+            train, files, until_exit if is_worker else guards, target=words, **options
+        )
+    return None if is_given_elsewhere else report
 
 
 def report_of(
@@ -80,15 +93,20 @@ def report_of(
         for law in selected_laws(contract, options.get("laws"), None)
     }
     doubt = "may only be slow: raise --seconds" if activity.in_subject else "not inside a call"
+    # A training script's crash says nothing about its masks, whether Python or a signal ends it.
+    is_fault = stop.is_fault and not (contract == "train" and stop.has_died)
     gate = LAWS["call.returns"]
     result = LawResult(
-        gate.id, "inconclusive", "Each call of the subject returns.", f"{why}, and {doubt}"
+        gate.id,
+        "inconclusive",
+        "Each call of the subject returns.",
+        why if stop.has_died and activity.in_subject else f"{why}, and {doubt}",
     )
-    if stop.is_fault:
+    if is_fault:
         found = Counterexample(f"it {stop}", activity.doing, size=activity.size)
         result = replace(result, status="failed", reason=why, cases=1, counterexample=found)
     return Report(
-        status="fail" if stop.is_fault else "inconclusive",
+        status="fail" if is_fault else "inconclusive",
         subject=activity.subject or target,
         location=activity.location,
         contract=contract,

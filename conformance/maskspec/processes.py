@@ -1,10 +1,14 @@
 """Ending a process together with all that it has started, detached ones too."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
+from time import monotonic, sleep
 from uuid import uuid4
 
 import psutil
+
+_SECONDS_TO_DIE = 10
 
 
 def marked_environment() -> tuple[str, dict[str, str]]:
@@ -24,6 +28,16 @@ def end_family(pid: int, mark: str) -> None:
         with suppress(psutil.Error, OSError):
             if process.create_time() >= started and mark in process.environ():
                 family.append(process)
-    for process in family:
+    end_processes(family)
+
+
+def end_processes(processes: Sequence[psutil.Process]) -> None:
+    """Kill them, and wait until they can write no more. Their parents collect them."""
+    for process in processes:
         with suppress(psutil.Error):
             process.kill()
+    deadline = monotonic() + _SECONDS_TO_DIE
+    for process in processes:
+        with suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and monotonic() < deadline:
+                sleep(0.005)

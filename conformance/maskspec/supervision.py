@@ -19,16 +19,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Thread
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, TypeVar
 
 from maskspec import progress
 from maskspec.processes import end_family, marked_environment
 from maskspec.progress import Activity
-from maskspec.reporting.report import Report
 from maskspec.request import SECONDS
+from maskspec.signals import signals_handled_by
+from maskspec.undo.paths import OWN_PREFIX
 from maskspec_spec.errors import SetupError
 
-Job = Callable[[], Report]
+Result = TypeVar("Result")
+Job = Callable[[], Result]
 """It is pickled, so it is a partial of a module's function."""
 
 _POLL_SECONDS = 0.05
@@ -42,9 +44,11 @@ _START = "import sys; sys.path[:] = sys.argv[2:]; from maskspec.supervision impo
 class NoReport(Exception):
     """The worker gave no report. `is_fault` is False if the subject may not be to blame."""
 
-    def __init__(self, what: str, activity: Activity, is_fault: bool = True) -> None:
+    def __init__(
+        self, what: str, activity: Activity, is_fault: bool = True, has_died: bool = False
+    ) -> None:
         super().__init__(what)
-        self.activity, self.is_fault = activity, is_fault
+        self.activity, self.is_fault, self.has_died = activity, is_fault, has_died
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,14 @@ class _Record:
 
 
 def supervised(
-    job: Job, seconds: float, timeout: float | None, show: Callable[[Activity], None]
-) -> Report:
-    """`timeout` limits each call. A call is also stopped once it alone outlasts `seconds`."""
+    job: Job[Result], seconds: float, timeout: float | None, show: Callable[[Activity], None]
+) -> Result:
+    """`timeout` limits each call. A call is also stopped once it alone outlasts `seconds`.
+
+    However it ends, no process that the job started is left running.
+    """
     mark, environment = marked_environment()
-    with TemporaryDirectory(prefix="maskspec-") as name:
+    with TemporaryDirectory(prefix=OWN_PREFIX) as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps(job))
         (folder / "record").write_bytes(pickle.dumps(_Record()))
@@ -76,12 +83,12 @@ def supervised(
                 worker.wait(_SECONDS_TO_EXIT)
             raise
         finally:
-            if worker.poll() is None or not (folder / "result").exists():
+            with signals_handled_by(signal.SIG_IGN):
                 end_family(worker.pid, mark)
-            worker.wait()
+                worker.wait()
         if not (pickled := (folder / "result").read_bytes()):
             raise SetupError(f"cannot write to {folder.parent}: make room there, or set TMPDIR")
-    result: Report | BaseException = pickle.loads(pickled)
+    result: Result | BaseException = pickle.loads(pickled)
     if isinstance(result, BaseException):
         raise result
     return result
@@ -107,7 +114,7 @@ def _wait_for_result(
         activity, taken = record.activity, monotonic() - since
         is_a_call = record.number > 0 and activity.in_subject
         if code is not None:
-            raise NoReport(_death(code), activity, activity.in_subject)
+            raise NoReport(_death(code), activity, activity.in_subject, has_died=True)
         if is_a_call and taken > (timeout or SECONDS):
             raise NoReport(f"gave no answer in {timeout or SECONDS:g} s", activity)
         if taken > max(seconds, _LEAST_HANG_SECONDS, timeout or 0):

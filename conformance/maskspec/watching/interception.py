@@ -1,10 +1,11 @@
 """Running a training function with its module calls and backward passes recorded, and no update."""
 
-import gc
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from traceback import walk_stack
 from typing import Any
 from unittest.mock import patch
@@ -18,23 +19,19 @@ from torch.optim.optimizer import (
 )
 
 from maskspec.auditing import private
-from maskspec.watching.module_calls import ModuleCall, tensors_in
-from maskspec.watching.passes import BackwardPass, reading
+from maskspec.watching import updates
+from maskspec.watching.guard import Stop
+from maskspec.watching.module_calls import ModuleCall, mapped, tensors_in
+from maskspec.watching.passes import BackwardPass, leaves_behind, reading
 
 MOST_PASSES = 1000
-"""A run that makes so many backward passes without an optimizer step is stopped."""
-MOST_PASSES_WITHOUT_OPTIMIZER = 16
-"""The same, if no optimizer holds its weights at all."""
+"""A run that makes so many backward passes without an update is stopped."""
 _CALLS_PER_PASS = 16
 _TRANSPARENT = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
-class Stop(BaseException):
-    """Ends the script. Not an Exception, so that its own `except` does not catch it."""
-
-
 class Interception:
-    """`on_update` is called after each optimizer step that was cancelled, and may raise Stop."""
+    """`on_update` is called at each update, which is then taken back. It may raise Stop."""
 
     def __init__(self, on_update: Callable[[], None], before_pass: Callable[[], None]) -> None:
         self.updates: list[list[BackwardPass]] = []
@@ -47,22 +44,31 @@ class Interception:
         self._calls: deque[ModuleCall] = deque(maxlen=_CALLS_PER_PASS)
         self._current: ModuleCall | None = None
         self._thread, self._passes, self._scale = threading.get_ident(), 0, 0.0
+        self._process = os.getpid()
         self._undo, self._undo_step = ExitStack(), list[ExitStack]()
         self._known: set[nn.Module] = set()
         self._stepped: set[Optimizer] = set()
-        self._has_optimizer = False
+        self._weights = updates.SavedTensors()
+        self._trained: set[Tensor] = set()
+        self._is_called_from_threads = False
+        self.has_optimizer = False
+
+    def forget_passes(self) -> None:
+        self.updates, self.pending = [], []
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         scaler = torch.amp.GradScaler
         with self._undo as stack:
             stack.callback(setattr, self, "paused", True)  # For names imported meanwhile.
+            stack.callback(self._weights.put_back)
             stack.callback(self._leave_steps)
             stack.enter_context(private.compilation(enabled=False, always=True))
             for owner, name, handler in (
                 (nn.Module, "__call__", self._call),
                 (torch.autograd, "backward", self._backward),
-                (scaler, "scale", self._scaled),
+                (torch.autograd, "grad", self._grad),
+                (scaler, "step", self._scaled_step),
                 (scaler, "update", self._scale_updated),
             ):
                 stack.enter_context(
@@ -82,7 +88,12 @@ class Interception:
 
     def _through(self, handler: Callable[..., Any], original: Callable[..., Any]) -> Any:
         def intercepted(*args: Any, **kwargs: Any) -> Any:
-            if self.paused or threading.get_ident() != self._thread:
+            if self.paused:
+                return original(*args, **kwargs)
+            if self._process != os.getpid():  # A fork has only the thread that made it.
+                self._process, self._thread = os.getpid(), threading.get_ident()
+            if threading.get_ident() != self._thread:
+                self._is_called_from_threads = True
                 return original(*args, **kwargs)
             return handler(original, *args, **kwargs)
 
@@ -91,12 +102,15 @@ class Interception:
     def _call(
         self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
+        if isinstance(module, nn.DataParallel) and torch.is_grad_enabled():
+            return self._call_replicas(original, module, *args, **kwargs)
         # Under DDP, Lightning calls its module with `forward` swapped for `training_step`.
         is_redirected = hasattr(module, "training_step") and "forward" in vars(module)
         is_outermost = self._current is None and not (
             isinstance(module, _TRANSPARENT) or is_redirected
         )
         if is_outermost:
+            self.notice_an_update_by_hand()
             self._keep_as_found(module)
         if not torch.is_grad_enabled() or not (is_outermost or self._current):
             return original(module, *args, **kwargs)
@@ -115,6 +129,17 @@ class Interception:
             self._calls.append(call)
         return output
 
+    def _call_replicas(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._is_called_from_threads = False
+        output = original(*args, **kwargs)
+        if self._is_called_from_threads:
+            raise Stop(
+                "nn.DataParallel runs the model in a thread for each GPU, which cannot be "
+                "followed: use one GPU, with `CUDA_VISIBLE_DEVICES=0 maskspec watch ...`, or a "
+                "process for each, with `torchrun --nproc-per-node N -m maskspec watch ...`"
+            )
+        return output
+
     def _keep_as_found(self, module: nn.Module) -> None:
         """Running statistics and gradients are put back afterwards, as if nothing had run."""
         for part in (part for part in module.modules() if part not in self._known):
@@ -129,36 +154,75 @@ class Interception:
     def _backward(
         self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any
     ) -> None:
+        self._recorded(partial(original, tensors, *args, **kwargs), tensors)
+        if not (self.has_optimizer or self.paused):
+            updates.blank_gradients(self._trained)
+
+    def _grad(
+        self, original: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """It stands for a backward pass if it is of weights, and is the graph's last use."""
+        inputs = [inputs] if isinstance(inputs, Tensor) else inputs
+        inputs = inputs if isinstance(inputs, dict) else list(inputs)
+        run = partial(original, outputs, inputs, *args, **kwargs)
+        keeps_graph = any(args[1:3]) or kwargs.get("retain_graph") or kwargs.get("create_graph")
+        if keeps_graph or not any(isinstance(each, nn.Parameter) for each in inputs):
+            return run()
+        gradients = self._recorded(run, outputs)
+        if self.has_optimizer or self.paused:
+            return gradients
+        return mapped(gradients, lambda _, gradient: torch.zeros_like(gradient))
+
+    def _recorded(self, run_pass: Callable[[], Any], losses: Any) -> Any:
+        self.notice_an_update_by_hand()
         self._count_pass()
+        if self.paused:
+            return run_pass()
         self.nearby = self.nearby or {id(value): value for value in _held_by_callers()}
-        found = BackwardPass(is_finite=all(t.isfinite().all() for _, t in tensors_in(tensors)))
-        calls = [*self._calls]
-        with self.pausing(), reading(calls, found):  # Checkpointing calls the modules again.
-            original(tensors, *args, **kwargs)
+        found = BackwardPass(is_finite=all(t.isfinite().all() for _, t in tensors_in(losses)))
+        with self.pausing(), reading([*self._calls], found):  # Checkpointing calls modules again.
+            result = run_pass()
         self._calls.clear()
         self.pending.append(found)
-        weights = {weight for module in self._known for weight in module.parameters(recurse=False)}
-        self._has_optimizer = self._has_optimizer or not weights or _is_optimized(weights)
-        if not self._has_optimizer:  # It may update by hand, which a zero gradient undoes.
-            for gradient in (weight.grad for weight in weights if weight.grad is not None):
-                gradient.zero_()
-            if self._passes == MOST_PASSES_WITHOUT_OPTIMIZER:
-                raise Stop(
-                    f"it made {self._passes} backward passes, and no optimizer of torch.optim "
-                    "holds its weights: use one, such as SGD, in place of an update by hand"
-                )
+        self._trained = updates.trainable(self._known)
+        if not self.has_optimizer:
+            self._trained = self._trained or leaves_behind(losses)
+            self.has_optimizer = updates.is_optimized(self._trained | leaves_behind(losses))
+        self._weights.add(self._trained)
+        return result
+
+    def notice_an_update_by_hand(self) -> None:
+        """Without an optimizer step, an update shows in moved weights or in cleared gradients."""
+        if not (self.pending and self._trained):
+            return
+        is_cleared = updates.are_gradients_cleared(self._trained)
+        if self.has_optimizer:
+            is_updated = is_cleared and self._weights.have_changed()
+        else:
+            is_updated = is_cleared or self._weights.have_changed()
+        if is_updated:
+            self._weights.put_back()
+            self._end_update()
 
     def _count_pass(self) -> None:
         self._before_pass()
         self._passes += 1
         if self._passes > MOST_PASSES:
-            raise Stop(f"it made {MOST_PASSES} backward passes without an optimizer step")
+            raise Stop(f"it made {MOST_PASSES} backward passes without an update")
 
-    def _scaled(self, original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scaled_step(self, original: Callable[..., Any], scaler: Any, *args: Any, **kw: Any) -> Any:
         self._scale = scaler.get_scale()
-        return original(scaler, *args, **kwargs)
+        result = original(scaler, *args, **kw)
+        self._drop_skipped_passes()
+        return result
 
-    def _scale_updated(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _scale_updated(
+        self, original: Callable[..., Any], scaler: Any, *args: Any, **kw: Any
+    ) -> Any:
+        self._drop_skipped_passes()  # Some scripts skip the scaler's step themselves.
+        return original(scaler, *args, **kw)
+
+    def _drop_skipped_passes(self) -> None:
         """A scaler starts too high on purpose, and skips a step whose gradient overflows.
 
         Such passes are dropped, unless the loss itself was not finite. That ends the update, but
@@ -167,9 +231,12 @@ class Interception:
         self.pending = [each for each in self.pending if not each.is_finite]
         if self.pending and rank_count() == 1:
             self._end_update()
-        return original(*args, **kwargs)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The step runs, since only its own code knows what it reads, and is then taken back."""
+        self._undo_step.append(after_the_step := ExitStack())
+        if self.paused:
+            return args, kwargs
         closure = kwargs.get("closure") or next(iter(args[1:2]), None)
         if callable(closure):  # As in Lightning, it holds the forward and backward passes.
             with torch.enable_grad():
@@ -181,21 +248,17 @@ class Interception:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         if optimizer not in self._stepped:
             self._stepped.add(optimizer)
-            for group in optimizer.param_groups:  # A scheduler changes the learning rate.
-                self._undo.callback(group.update, dict(group))
-        is_finite = _has_finite_gradients(weights)
+            self._undo.enter_context(updates.groups_kept(optimizer))  # A scheduler changes them.
+        self.has_optimizer, is_finite = True, updates.has_finite_gradients(weights)
         if not self.pending:
             self._count_pass()
         elif is_finite or self._scale <= 1:  # Else a fused optimizer skips it for the scaler.
             self.pending[-1].is_finite = self.pending[-1].is_finite and is_finite
             self._end_update()
-        # An optimizer that has no weights and no gradients changes nothing, its own state included.
-        self._undo_step.append(stack := ExitStack())
-        for weight in weights:
-            stack.callback(setattr, weight, "grad", weight.grad)
-            weight.grad = None
-        for group in optimizer.param_groups:
-            stack.enter_context(patch.dict(group, params=[]))
+        if not self.paused:
+            self._weights.add(w for w in weights if w.requires_grad or w.grad is not None)
+            after_the_step.callback(self._weights.put_back)
+            after_the_step.enter_context(updates.optimizer_kept(optimizer))
         return args, kwargs
 
     def _after_step(self, *_: Any) -> None:
@@ -219,19 +282,6 @@ def rank_count() -> int:
         if distributed.is_available() and distributed.is_initialized()
         else 1
     )
-
-
-def _is_optimized(weights: set[nn.Parameter]) -> bool:
-    """Whether an optimizer holds one of these, or tensors of no module, such as master copies."""
-    optimizers = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
-    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
-    held = (weight for group in groups for weight in group["params"])
-    return any(weight in weights or type(weight) is Tensor for weight in held)
-
-
-def _has_finite_gradients(weights: list[Tensor]) -> bool:
-    found = [w.grad for w in weights if type(w.grad) is Tensor and not w.grad.is_sparse]
-    return all(gradient.norm(torch.inf).isfinite() for gradient in found if gradient.numel())
 
 
 def _put_back(module: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:

@@ -35,6 +35,8 @@ class Judgement:
     rows: dict[str, list[Picture]] = field(default_factory=dict)
     """By law, the rows that show its failure."""
     notes: list[str] = field(default_factory=list)
+    scored: dict[str, Scored | None] = field(default_factory=dict)
+    """What to show, by the law that leads the report, and under "" for none."""
 
 
 def on_this_rank(
@@ -103,7 +105,9 @@ def _doubt_about_pads(batch: MicroBatch, replay: Replay, has_failed: bool) -> st
 def with_other_ranks(own: Judgement) -> Judgement:
     """Every rank calls this at the same optimizer step, and gets the same result."""
     ranks: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(ranks, own)
+    # NCCL would gather through the current device, which a script need not have set.
+    on_the_cpu = torch.distributed.new_group(backend="gloo")
+    torch.distributed.all_gather_object(ranks, own, on_the_cpu)
     merged = Judgement([[] for _ in own.updates], notes=ranks[0].notes)
     for each in ranks:
         for update, more in zip(merged.updates, each.updates, strict=False):
@@ -111,6 +115,17 @@ def with_other_ranks(own: Judgement) -> Judgement:
         merged.evidence += each.evidence
         merged.counterexamples = each.counterexamples | merged.counterexamples
         merged.rows = each.rows | merged.rows
+    return merged
+
+
+def one_after_another(parts: Sequence[Judgement]) -> Judgement:
+    """Of processes that trained each by itself. The first one's failure of a law is shown."""
+    merged = Judgement(notes=[*dict.fromkeys(note for each in parts for note in each.notes)])
+    for each in parts:
+        merged.updates += each.updates
+        merged.evidence += each.evidence
+        merged.counterexamples = each.counterexamples | merged.counterexamples
+        merged.scored = each.scored | merged.scored
     return merged
 
 
@@ -127,9 +142,9 @@ def of_updates(judgement: Judgement, laws: Sequence[Law[Any]], tokenizer: Any) -
         rows[each.law] = preview(fault.batch, tokenizer, fault.row, fault.steps)
     return replace(
         judgement,
-        evidence=[*evidence, *judgement.evidence],
+        evidence=[*(replace(each, detail=None) for each in evidence), *judgement.evidence],
         counterexamples=counterexamples,
-        rows=rows,
+        scored={law: _scored(judgement, rows.get(law), tokenizer) for law in ("", *rows)},
     )
 
 
@@ -147,7 +162,7 @@ def _judge(updates: Sequence[Update], laws: Sequence[Law[Any]], _: object) -> It
             yield from (Evidence(law.id, "held") for update in updates for _ in update)
 
 
-def scored_in(judgement: Judgement, rows: list[Picture] | None, tokenizer: Any) -> Scored | None:
+def _scored(judgement: Judgement, rows: list[Picture] | None, tokenizer: Any) -> Scored | None:
     batches = [batch for update in judgement.updates for batch in update]
     if not batches:
         return None

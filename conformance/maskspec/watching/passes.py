@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from maskspec.watching import gradients
-from maskspec.watching.module_calls import ModuleCall, Place
+from maskspec.watching.module_calls import ModuleCall, Place, tensors_in
 from maskspec_spec import tolerance
 from maskspec_spec.training import Scoring
 
@@ -87,6 +87,12 @@ def _nodes_behind(last: Any) -> set[object]:
                 found.add(node)
                 waiting.append(node)
     return found
+
+
+def leaves_behind(losses: Any) -> set[Tensor]:
+    """The tensors that a backward pass gives a gradient to."""
+    nodes: Any = (node for _, loss in tensors_in(losses) for node in _nodes_behind(loss.grad_fn))
+    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 def _read(call: ModuleCall, place: Place, values: Tensor, gradient: Tensor) -> Reading:

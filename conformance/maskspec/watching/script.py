@@ -1,10 +1,14 @@
 """A script or a module as a function of nothing, run as `python` would run it."""
 
+import builtins
+import os
 import runpy
 import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 from maskspec_spec.errors import SetupError
 
@@ -16,13 +20,18 @@ def as_function(name: str, arguments: Sequence[str], is_module: bool) -> Callabl
     package = name.partition(".")[0]
     if is_module and not (package.isidentifier() and find_spec(package)):
         raise SetupError(f"there is no module {name}: check the name after -m")
+    path = os.path.join(os.getcwd(), name)
 
     def run() -> None:
         sys.argv = [name, *arguments]
         if is_module:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(name, run_name="__main__")
+            return
+        # runpy would make `sys.argv[0]` equal `__file__`, and drop the module before `atexit`.
+        main, loader = ModuleType("__main__"), SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
+        sys.modules["__main__"] = main
+        exec(loader.source_to_code(loader.get_data(path), path), vars(main))
 
     run.__name__ = name
     run.__code__ = run.__code__.replace(co_filename=name, co_firstlineno=1)  # For the report.

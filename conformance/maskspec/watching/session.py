@@ -1,10 +1,15 @@
-"""One watched run of a training function, from its first line to the judgement."""
+"""One process's part in a watched run, from the script's first line to the judgement."""
 
+import os
+import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cached_property
+from multiprocessing.util import Finalize
+from typing import NoReturn
 
 import torch
 
@@ -12,110 +17,227 @@ from maskspec import progress
 from maskspec.evidence import Evidence
 from maskspec.request import Request
 from maskspec.targets import describe_error
+from maskspec.undo.session import UndoSession
 from maskspec.watching import judgement
-from maskspec.watching.checkpoints import CheckpointGuard
-from maskspec.watching.interception import Interception, Stop, rank_count
+from maskspec.watching.children import Family
+from maskspec.watching.guard import Guard, Refused, Stop
+from maskspec.watching.interception import Interception, rank_count
 from maskspec.watching.judgement import Judgement
 from maskspec.watching.layout import tokenizer_among
+from maskspec.watching.options import WatchOptions
 
 
-@dataclass
 class WatchedRun:
-    request: Request
-    steps: int
-    tokenizer: Any
-    pad_value: int | None
-    ahead: int
-    doubt: str = ""
-    """Why the run settles nothing, though it may still show a fault."""
-    notes: dict[str, None] = field(default_factory=dict)
-    _judgement: Judgement | None = None
-    _own_error: Exception | None = None
-    _ranks: int = 1
-    _rank: int = 0
+    """The first process calls `of`. In any other, the first backward pass sets this going."""
 
-    def __post_init__(self) -> None:
-        self._interception = Interception(self._after_update, self._before_pass)
+    def __init__(self, guard: Guard, family: Family) -> None:
+        self._guard, self._family = guard, family
+        self.interception = Interception(self._after_update, self._before_pass)
+        self._doubt = ""
+        """Why the run settles nothing, though it may still show a fault."""
+        self._judgement: Judgement | None = None
+        self._own_error: Exception | None = None
+        self._training_process: int | None = None
+        self._is_ending = False
+        self._ranks, self.rank = 1, 0
+        self.was_gathered = False
+        """Whether every rank of a group has this same judgement."""
 
-    def of(self, train: Callable[[], object]) -> Judgement:
-        self._guard = CheckpointGuard(lambda: self._interception.paused)
-        with self._guard, self._interception.installed():
+    @cached_property
+    def options(self) -> WatchOptions:
+        return self._family.options()
+
+    @cached_property
+    def _request(self) -> Request:
+        options = self.options
+        return Request(sys.argv[0], "train", False, options.seed, options.seconds, options.laws, {})
+
+    def of(
+        self,
+        train: Callable[[], object],
+        request: Request,
+        options: WatchOptions,
+        files: UndoSession,
+        guards: ExitStack,
+    ) -> Judgement:
+        self._request, self.options = request, options
+        with self.interception.installed(), self._family.started(files, options, self._on_judged):
+            guards.enter_context(self._guard.installed())
             try:
-                progress.announce("the script, before its first backward pass")
-                with progress.running_the_subject():
-                    train()
+                try:
+                    progress.announce("the script, before its first backward pass")
+                    with progress.running_the_subject():
+                        train()
+                finally:
+                    self._is_ending = True
+            except Refused:
+                pass
             except Stop as stop:
-                self.doubt = str(stop)
+                self._doubt = self._doubt or str(stop)
             except (Exception, SystemExit) as error:
                 self._after_crash(error)
-            if self._judgement is None:
-                self._judge_what_ran()
-        if self._guard.has_acted:
-            self.notes["checkpoints were neither written nor removed"] = None
+            if not self._family.is_first_process:  # A fork has run on to the script's end.
+                self._end_child()
+            found = self._with_children()
         if self._own_error:
             raise self._own_error
+        return found
+
+    def _with_children(self) -> Judgement:
+        parts: list[Judgement] = self._family.judgements()
+        has_trained = self._training_process is not None
+        if has_trained or not parts:
+            parts.insert(0, self._conclusion())
+        found = judgement.one_after_another(parts)
+        if not self.was_gathered and self._family.still_training():
+            self._doubt = self._doubt or "another of its processes trained, and was not judged"
+        found.evidence += self._unsure(self._doubt)
+        found.notes += filter(None, [self._guard.refused_action])
+        return found
+
+    def _conclusion(self) -> Judgement:
+        if self._judgement is None:
+            self._judge_what_ran()
         assert self._judgement is not None
-        self._judgement.evidence += [
-            Evidence(law.id, "unsure", self.doubt) for law in self.request.laws if self.doubt
-        ]
-        return self._judgement
+        return replace(
+            self._judgement, evidence=self._judgement.evidence + self._unsure(self._doubt)
+        )
+
+    def _unsure(self, why: str) -> list[Evidence]:
+        return [Evidence(law.id, "unsure", why) for law in self._request.laws if why]
 
     def _after_crash(self, error: BaseException) -> None:
-        if self._judgement is not None:  # Its own clean-up has failed, after it was stopped.
-            return
+        # After a judgement, it is the script's own clean-up that fails, or a launcher's.
+        is_judged = self._judgement is not None or self._family.judgements()
         is_clean_exit = isinstance(error, SystemExit) and not error.code
-        misses_its_checkpoint = self._guard.has_acted and isinstance(error, FileNotFoundError)
-        if not (self._interception.updates and (is_clean_exit or misses_its_checkpoint)):
+        has_trained = self.interception.updates or self.interception.pending
+        if not (is_judged or (has_trained and is_clean_exit)):
             traceback.print_exception(error)
-            self.doubt = f"it {describe_error(error)}"
+            self._doubt = f"it {describe_error(error)}"
 
-    def _before_pass(self) -> None:
-        self._guard.tighten()
-        if self._judgement is not None:  # The script has caught the first Stop.
-            raise Stop(self.doubt)
-        try:
-            self.request.tick("the script, at or after a backward pass")
-        except TimeoutError as limit:
-            raise Stop(str(limit)) from None
-
-    def _after_update(self) -> None:
-        self._ranks = rank_count()
-        self._rank = torch.distributed.get_rank() if self._ranks > 1 else 0
-        if len(self._interception.updates) >= self.steps and self._judgement is None:
-            self._judge(together=self._ranks > 1)
+    def _on_judged(self) -> None:
+        """A child is done. A script that does not train itself has only been waiting for that."""
+        if self._training_process is None and not self._is_ending:
+            self._is_ending = True
+            self._family.wait_for_the_rest()
             raise Stop
 
+    def _before_pass(self) -> None:
+        if not self._family.is_watched:
+            self.interception.paused = True
+            return
+        if self._training_process != os.getpid():
+            self._start_training()
+        if self._judgement is not None:  # The script has caught the first Stop.
+            raise Stop
+        try:
+            self._request.tick("the script, at or after a backward pass")
+        except TimeoutError as limit:
+            self._stop(str(limit))
+
+    def _start_training(self) -> None:
+        self._training_process = os.getpid()
+        self._guard.start_training()
+        if (ranks := rank_count()) > 1:
+            self._ranks, self.rank = ranks, torch.distributed.get_rank()
+        if not self._family.is_first_process:
+            self.interception.forget_passes()  # A fork starts with its parent's.
+            self._family.note_training()
+            Finalize(None, self._hand_in, exitpriority=100)  # In case it ends by itself.
+
+    def _after_update(self) -> None:
+        if len(self.interception.updates) >= self.options.steps and self._judgement is None:
+            self._judge(together=rank_count() > 1)
+            self._stop()
+
+    def _stop(self, doubt: str = "") -> NoReturn:
+        self._doubt = self._doubt or doubt
+        if not self._family.is_first_process:
+            self._end_child()
+        raise Stop
+
+    def _end_child(self) -> NoReturn:
+        """An exception would look like a crash to the launcher, which would end the others."""
+        if self._training_process == os.getpid():
+            self._hand_in()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(0)
+
+    def _hand_in(self) -> None:
+        if self._family.is_watched:
+            if (error := sys.exc_info()[1] or getattr(sys, "last_value", None)) is not None:
+                self._after_own_end(error)
+            found = self._conclusion()
+            self._family.hand_in(None if self.was_gathered and self.rank else found)
+
+    def _after_own_end(self, error: BaseException) -> None:
+        if isinstance(error, Stop) and not isinstance(error, Refused):
+            self._doubt = self._doubt or str(error)
+        elif self._judgement is None and isinstance(error, Exception):
+            self._doubt = f"it {describe_error(error)}"
+
     def _judge_what_ran(self) -> None:
-        count = len(self._interception.updates)
-        if not count:
-            self.doubt = (
-                self.doubt
+        refusal, steps = self._guard.refused_action, self.options.steps
+        with suppress(Stop):
+            self.interception.notice_an_update_by_hand()
+        if self._judgement is not None:
+            return
+        updates, pending = self.interception.updates, self.interception.pending
+        is_unfinished = not updates and bool(pending)
+        if is_unfinished and (refusal or not self.interception.has_optimizer):
+            updates.append(pending)
+        if not updates:
+            self._doubt = (
+                self._guard.refused_write
+                or self._doubt
+                or refusal
                 or "it ended before any optimizer step of torch.optim with a backward pass"
             )
             self._judgement = Judgement()
             return
-        self.notes[f"it ended after {count} of {self.steps} optimizer steps"] = None
         if self._ranks > 1:  # The others may be gone, so waiting for them could hang.
-            self.doubt = self.doubt or f"it ended before the ranks were compared: set steps={count}"
-        self._judge(together=False)
+            advice = f"set steps={len(updates)}"
+            self._doubt = self._doubt or f"it ended before the ranks were compared: {advice}"
+        found = self._judge(together=False)
+        found.notes.append(
+            f"it ended after {len(updates) - is_unfinished} of {steps} optimizer steps"
+        )
+        if is_unfinished:
+            why = "no update was completed, so which micro-batches belong together is not known"
+            found.evidence += [each for each in self._unsure(why) if each.law == "train.weights"]
 
-    def _judge(self, together: bool) -> None:
-        self.tokenizer = self.tokenizer or tokenizer_among(self._interception.nearby.values())
-        prefix = f"rank {self._rank}, " if self._ranks > 1 else ""
+    def _judge(self, together: bool) -> Judgement:
+        options, self._is_ending = self.options, True
+        tokenizer = options.tokenizer or tokenizer_among(self.interception.nearby.values())
+        prefix = f"rank {self.rank}, " if self._ranks > 1 else ""
         with (
             progress.running_the_subject(False),
-            self._interception.pausing(),
+            self.interception.pausing(),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", ".*global hooks")
             try:
-                updates = self._interception.updates
                 own = judgement.on_this_rank(
-                    self.request, updates, prefix, self.tokenizer, self.pad_value, self.ahead
+                    self._request,
+                    self.interception.updates,
+                    prefix,
+                    tokenizer,
+                    options.pad_value,
+                    options.ahead,
                 )
+            except Refused as refusal:
+                own = Judgement(evidence=self._unsure(f"in the model's own call, {refusal}"))
             except Exception as error:
                 # The other ranks are waiting, and the script is not to blame.
-                why = f"maskspec itself crashed on rank {self._rank}"
-                doubts = [Evidence(law.id, "unsure", why) for law in self.request.laws]
-                self._own_error, own = error, Judgement(evidence=doubts)
-            self._judgement = judgement.with_other_ranks(own) if together else own
+                own = Judgement(
+                    evidence=self._unsure(f"maskspec itself crashed on rank {self.rank}")
+                )
+                self._own_error = error
+            # A script that goes on without one of its writes may be reading older data.
+            own.evidence += self._unsure(self._guard.refused_write)
+            if together:
+                own, self.was_gathered = judgement.with_other_ranks(own), True
+            self._judgement = judgement.of_updates(own, self._request.laws, tokenizer)
+        return self._judgement

@@ -1,0 +1,59 @@
+"""What a report says about files."""
+
+from collections.abc import Collection, Mapping
+
+from maskspec.undo.journal import Journal
+from maskspec.undo.paths import shown
+from maskspec.undo.restore import Restored
+
+_MOST_NAMES = 8
+
+
+def of_restoring(restored: Restored, working_folder: str) -> list[str]:
+    notes = []
+    if restored.put_back:
+        notes.append(f"put back: {_names(restored.put_back, working_folder)}")
+    if restored.removed:
+        notes.append(
+            f"removed, as the script made them: {_names(restored.removed, working_folder)}"
+        )
+    return notes + [
+        f"not put back: {shown(path, working_folder)}: {reason}"
+        for path, reason in sorted(restored.problems.items())
+    ]
+
+
+def of_scanning(
+    unexplained: Mapping[str, str], is_whole: bool, is_unchanged: bool, working_folder: str
+) -> list[str]:
+    notes = []
+    for how in ("changed", "gone", "new"):
+        if paths := sorted(shown(p, working_folder) for p, h in unexplained.items() if h == how):
+            cause = "by another program or by native code"
+            notes.append(f"not put back: {how}, {cause}: {', '.join(paths)}")
+    if not is_whole:
+        notes.append("the working folder is too large or unreadable, and only a part was compared")
+    elif is_unchanged:
+        notes.append("the working folder is as it was, by each file's size, mode and time")
+    return notes
+
+
+def of_an_abandoned(journal: Journal, working_folder: str) -> str:
+    kept = [
+        f"{shown(change.path, working_folder)} is {change.other}"
+        for change in journal.changes.values()
+        if change.holds_an_old_file
+    ]
+    more = f", and {len(kept) - _MOST_NAMES} more" if len(kept) > _MOST_NAMES else ""
+    old = f"the old {', the old '.join(kept[:_MOST_NAMES])}{more}; " if kept else ""
+    return (
+        f"an earlier watch did not put its files back: {old}"
+        f"run `maskspec undo {journal.folder}`, or delete that folder"
+    )
+
+
+def _names(paths: Collection[str], working_folder: str) -> str:
+    """Those of the working folder first."""
+    names = sorted((shown(path, working_folder) for path in paths), key=lambda n: (n in paths, n))
+    more = f", and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
