@@ -217,6 +217,24 @@ def test_any_series_of_changes_is_made_as_without_a_watch_and_undone(tmp_path, m
         assert not any("not put back" in note for note in files.notes), (number, files.notes)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: (os.mkdir("bin"), os.rename("run", "bin/run"), shutil.rmtree("bin")),
+        lambda: (os.mkdir("t"), Path("t/f").touch(), os.replace("t/f", "run/old"), os.rmdir("t")),
+        lambda: (os.link("run/old", "second"), os.chmod("second", 0o600)),
+        lambda: (os.link("run/old", "second"), write_with("w")("second")),
+        lambda: (os.symlink("run/old", "latest"), os.utime("latest", (5, 5))),
+    ],
+)
+def test_an_old_file_is_followed_through_new_names(change, project):
+    write_old(project, "run/old")
+    before = tree(project)
+    with undone():
+        change()
+    assert tree(project) == before
+
+
 @pytest.mark.parametrize("write", ["w", "atomically", "memmap", "torch.save"])
 def test_a_file_that_another_process_changed_since_keeps_both_versions(write, project):
     write_old(project, "old")

@@ -88,8 +88,10 @@ class _Hooks:
 
     def setting_attributes(self, path: Any, *arguments: Any) -> None:
         """The event does not say whether a link is followed, so both ends are noted."""
-        for each in {resolved(path, arguments[-1], follow) for follow in (True, False)}:
-            self._recorder.before_attributes(each)
+        self._recorder.record_finished_writes()
+        with self._recorder.as_one_change():
+            for each in {resolved(path, arguments[-1], follow) for follow in (True, False)}:
+                self._recorder.before_attributes(each)
 
     def connecting(self, database: Any) -> None:
         """SQLite writes in place, and keeps side files beside the database."""
@@ -102,7 +104,8 @@ class _Hooks:
         if name in ("", ":memory:"):
             return
         recorder, path = self._recorder, resolved(name)
-        with recorder.in_a_native_writer():
+        recorder.record_finished_writes()
+        with recorder.as_one_change():
             if main := recorder.before_write(path, "in place"):
                 for suffix in ("-journal", "-wal", "-shm"):
                     if side := recorder.before_write(path + suffix, "in place"):

@@ -138,7 +138,7 @@ def _recorded(original: Callable[..., Any], entry: Entry, recorder: Recorder) ->
             effect = _MODES.get(argument(*entry.mode), "none")
         with ExitStack() as afterwards:
             afterwards.callback(recorder.record_finished_writes)
-            afterwards.enter_context(recorder.in_a_native_writer())
+            afterwards.enter_context(recorder.as_one_change())
             if effect != "none" and isinstance(path, str | bytes | os.PathLike):
                 path = _local(path, entry)
                 if effect in ("tree", "folder"):

@@ -48,7 +48,7 @@ class Recorder:
         self._outputs = outputs
         """The device and inode of standard output and error."""
         self._writings: dict[int, set[Writing]] = {}
-        self._native_threads: list[threading.Thread] = []
+        self._busy_threads: list[threading.Thread] = []
 
     @property
     def _unfinished(self) -> set[Writing]:
@@ -85,7 +85,9 @@ class Recorder:
     def before_attributes(self, path: str) -> None:
         with self._changing(path) as is_undone:
             if is_undone and (state := state_of(path)):
-                self._begin(self._current(path, state) or self._noted(path, state))
+                current = self._current(path, state)
+                is_covered = current and (state.is_folder or _covers(current, state, "append"))
+                self._begin(current if current and is_covered else self._noted(path, state))
 
     def before_removal(self, path: str, of_folder: bool) -> None:
         with self._changing(path) as is_undone:
@@ -117,7 +119,7 @@ class Recorder:
         """Record how the script has left each file, to tell later if someone else changes it."""
         here = threading.current_thread()
         for each in list(self._unfinished):
-            is_past = each.thread is here and here not in self._native_threads
+            is_past = each.thread is here and here not in self._busy_threads
             if is_past or (each.thread and not each.thread.is_alive()):
                 each.thread = None
         begun = [each for each in list(self._unfinished) if each.thread is None]
@@ -137,14 +139,14 @@ class Recorder:
         return bool(self._unfinished)
 
     @contextmanager
-    def in_a_native_writer(self) -> Iterator[None]:
-        """It may not have opened its file yet, so a closed file is no sign that it is done."""
+    def as_one_change(self) -> Iterator[None]:
+        """Inside, a file that is not open is no sign that this thread is done with it."""
         here = threading.current_thread()
-        self._native_threads.append(here)
+        self._busy_threads.append(here)
         try:
             yield
         finally:
-            self._native_threads.remove(here)
+            self._busy_threads.remove(here)
 
     def take_over(self, device: int, inode: int) -> Writing | None:
         """The writing that this thread has just begun. The caller will `finish` or `hand_back`."""

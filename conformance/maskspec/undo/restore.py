@@ -23,6 +23,8 @@ class Restored:
     problems: dict[str, str] = field(default_factory=dict)
     """By path, why it is not as it was."""
     second_versions: set[str] = field(default_factory=set)
+    remade: set[str] = field(default_factory=set)
+    """Folders that were gone, and that something had to go back into."""
 
 
 class _NotUndone(Exception):
@@ -32,7 +34,7 @@ class _NotUndone(Exception):
 def restore(journal: Journal) -> Restored:
     restored = Restored()
     for change in reversed([each for each in journal.changes.values() if not each.is_undone]):
-        if change.stays:
+        if change.stays and change.path not in restored.remade:
             restored.cached.add(change.now)
             continue
         try:
@@ -48,15 +50,22 @@ def restore(journal: Journal) -> Restored:
         if not change.holds_an_old_file:
             with suppress(OSError):
                 journal.mark_undone(change)
+    restored.put_back = set(filter(os.path.lexists, restored.put_back - restored.problems.keys()))
     restored.removed -= restored.put_back
-    restored.put_back -= restored.problems.keys()
     return restored
 
 
 def _undo(change: Change, restored: Restored) -> None:
     state = state_of(change.path)
     if change.kind == "made":
-        if state and change.is_present:
+        if (
+            state
+            and state.is_folder
+            and change.path in restored.remade
+            and not os.listdir(change.path)
+        ):
+            os.rmdir(change.path)
+        elif state and change.is_present:
             _remove(change, state, restored)
     elif change.kind == "set aside":
         if os.path.lexists(change.other):
@@ -65,7 +74,7 @@ def _undo(change: Change, restored: Restored) -> None:
         _undo_move(change, state, restored)
     elif change.kind == "removed folder":
         if not (state and state.is_folder):
-            os.mkdir(change.path)
+            _remake(change.path, restored)
             restored.put_back.add(change.path)
     elif change.before and change.before.is_folder:
         _restore_folder(change, change.before, state, restored)
@@ -87,16 +96,25 @@ def _remove(change: Change, state: State, restored: Restored) -> None:
                 os.rename(change.path, change.now)
         restored.problems[change.now] = "the script made this folder, and others' files are in it"
         return
-    _expect_as_left(change, change.path, restored)
+    if state.is_folder or state.links == 1:  # Else its contents live on under another name.
+        _expect_as_left(change, change.path, restored)
     (os.rmdir if state.is_folder else os.unlink)(change.path)
     restored.problems.pop(change.path, None)
     if not is_ours(change.path):
         restored.removed.add(change.now)
 
 
+def _remake(folder: str, restored: Restored) -> None:
+    if not os.path.isdir(folder):
+        _remake(os.path.dirname(folder), restored)
+        os.mkdir(folder)
+        restored.remade.add(folder)
+
+
 def _move_back(source: str, destination: str, restored: Restored) -> None:
     if os.path.lexists(destination):
         raise _NotUndone("something else is in its place")
+    _remake(os.path.dirname(destination), restored)
     os.rename(source, destination)
     restored.put_back.add(destination)
 
@@ -110,7 +128,9 @@ def _undo_move(change: Change, state: State | None, restored: Restored) -> None:
         if is_the_scripts_own:
             return
         raise _NotUndone("something else removed it")
-    if moved and is_the_scripts_own and not moved.is_as_left(state):
+    if change.path in restored.remade and state.is_folder:
+        restored.remade.add(change.other)
+    elif moved and is_the_scripts_own and not moved.is_as_left(state):
         restored.problems[change.path] = _CHANGED_BY_ANOTHER
         return
     if not state.is_folder:
@@ -122,7 +142,7 @@ def _undo_move(change: Change, state: State | None, restored: Restored) -> None:
 
 def _restore_folder(change: Change, before: State, state: State | None, restored: Restored) -> None:
     if state is None:  # A native writer has removed it, along with files that are back already.
-        os.makedirs(change.path)
+        _remake(change.path, restored)
     with suppress(OSError):  # A shared folder such as /tmp is not ours to set.
         _restore_attributes(change.path, before, with_times=listing(change.path) == change.listing)
 
@@ -135,7 +155,7 @@ def _restore_file(change: Change, before: State, state: State | None, restored: 
     if not is_same:
         _expect_as_left(change, path, restored)
         if copy:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            _remake(os.path.dirname(path), restored)
             if state and state.is_file:
                 _restore_attributes(path, before, with_times=False)  # It may be read-only now.
             shutil.copyfile(copy, path, follow_symlinks=False)
