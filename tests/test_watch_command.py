@@ -69,15 +69,17 @@ atexit.register(save, "at_exit.pt")
 
 def after_step():
     from safetensors.torch import save_file
+    import pyarrow.dataset, pyarrow.parquet
     save_file({"w": torch.ones(2)}, "last.pt")
+    pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), "table.parquet")
 
 try:
-    train(after_step=after_step if "safetensors" in os.environ["INSTALLED"] else save)
+    train(after_step=after_step if os.environ["HAS_WRITERS"] else save)
 finally:
     save()
 """)
-    installed = "safetensors" if find_spec("safetensors") else ""
-    done = run(*WATCH, "train.py", INSTALLED=installed)
+    has_writers = "yes" if find_spec("safetensors") and find_spec("pyarrow") else ""
+    done = run(*WATCH, "train.py", HAS_WRITERS=has_writers)
     assert done.returncode == 0 and tree(tmp_path) == before, done.stderr
     assert "put back: best.pt, last.pt, log.txt, run, run/config.json" in done.stdout
     assert "Traceback" not in done.stderr

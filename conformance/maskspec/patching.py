@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -73,5 +73,10 @@ def _rebind(replacements: Sequence[tuple[Any, Any]]) -> None:
     for old, new in replacements:
         name = old.__name__
         for namespace in namespaces:
-            if namespace.get(name) is old:
+            # Compiled modules look up one another's classes by name, and rely on their layout.
+            if namespace.get(name) is old and not (isinstance(old, type) and _is_native(namespace)):
                 namespace[name] = new
+
+
+def _is_native(namespace: dict[str, Any]) -> bool:
+    return isinstance(namespace.get("__loader__"), ExtensionFileLoader)

@@ -7,6 +7,7 @@ import stat
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
+from pathlib import Path
 
 from maskspec.undo.journal import Change, Journal
 from maskspec.undo.paths import State, fingerprint, is_ours, is_within, listing, state_of
@@ -89,7 +90,10 @@ def _expect_as_left(change: Change, path: str, restored: Restored) -> None:
 
 def _remove(change: Change, state: State, restored: Restored) -> None:
     if state.is_folder and os.listdir(change.path):
-        if any(is_within(path, change.path) for path in restored.cached) or is_ours(change.path):
+        holds_a_cache = any(is_within(path, change.path) for path in restored.cached)
+        # Such as those of a loader's workers, which were ended before they could remove them.
+        holds_only_sockets = all(path.is_socket() for path in Path(change.path).iterdir())
+        if holds_a_cache or holds_only_sockets or is_ours(change.path):
             return
         if not os.path.lexists(change.now):  # Others know it by the name that it was moved to.
             with suppress(OSError):
