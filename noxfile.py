@@ -45,33 +45,13 @@ def types(session):
     session.run("mypy")
 
 
-def run_tests(session, marks):
+@nox.session
+def tests(session):
+    """`-- --seeds 20` runs the catalogues on more seeds."""
     install(session, "tests", extras="test,hf")
     # Each core has a worker already, so further threads would only wait for one another.
     one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    session.run(
-        "pytest",
-        "-q",
-        "-n",
-        "auto",
-        "--dist=worksteal",
-        "-m",
-        marks,
-        *session.posargs,
-        env=one_thread,
-    )
-
-
-@nox.session
-def tests(session):
-    """`-- --seeds 20` runs the catalogues on more seeds, and `-- --as-large` as large models."""
-    run_tests(session, "not slow")
-
-
-@nox.session
-def slow(session):
-    """The tests that take longest, such as those that start nox, pre-commit and mypy."""
-    run_tests(session, "slow")
+    session.run("pytest", "-q", "-n", "auto", "--dist=worksteal", *session.posargs, env=one_thread)
 
 
 @nox.session(venv_backend="micromamba|venv")
@@ -107,7 +87,7 @@ def floors(session):
     # Apart from the others, since the newest huggingface-hub asks for more than our floors.
     session.install(f"transformers=={oldest.pop('transformers')}")
     session.install(".[test]", *(f"{name}=={version}" for name, version in oldest.items()))
-    session.run("pytest", "-q", "-n", "auto", "-m", "not slow", *session.posargs)
+    session.run("pytest", "-q", "-n", "auto", *session.posargs)
 
 
 @nox.session

@@ -26,7 +26,6 @@ def built(build, seed=0):
 
 
 @pytest.mark.parametrize("name", [*PROVED, *HELD])
-@pytest.mark.slow
 def test_right_model_passes(name, seed):
     report = audit(**built((PROVED | HELD)[name], seed), seed=seed)
     assert report.results["model.future"].status == ("proved" if name in PROVED else "held")
@@ -246,7 +245,6 @@ def test_llama_packs_only_without_its_cache():
         assert judge(fn, TOKENS, length=12).results["model.documents"].status == status
 
 
-@pytest.mark.slow
 def test_a_hugging_face_model_is_wired_up(cli, tmp_path):
     report = audit(**causal_lm(llama := tiny_llama()), length=[8, 12])
     assert [law for law, r in report.results.items() if r.status == "not_run"] == ["model.target"]

@@ -253,7 +253,6 @@ def test_a_large_model_is_traced_on_every_path():
     assert future(mix, None, ballast=nn.Parameter(torch.rand(20_000_001))).status == "failed"
 
 
-@pytest.mark.slow
 def test_float32_logits_from_autocast():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}

@@ -27,16 +27,7 @@ def test_correct_function_passes(name, seed):
     assert check(fn, contract, seed=seed, **options).status == "pass"
 
 
-def twin_named(name):
-    """Attention at full length, and a real vocabulary, take seconds for each twin."""
-    _, contract, _, options = TWINS[name]
-    is_slow = (
-        "attention" in contract and options.get("max_length", 2050) > 200
-    ) or "vocabulary" in options
-    return pytest.param(name, marks=[pytest.mark.slow] if is_slow else [])
-
-
-@pytest.mark.parametrize("name", list(map(twin_named, TWINS)))
+@pytest.mark.parametrize("name", TWINS)
 def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed):
     build, contract, law, options = TWINS[name]
     faulty = check(build(True), contract, raises=False, seed=seed, laws=[law], **options)

@@ -63,7 +63,6 @@ def cause_of(fn, contract, **options):
     return judge(fn, contract, **options).failures[0].counterexample.details.get("cause", "")
 
 
-@pytest.mark.slow
 def test_a_hint_explains_the_fault_and_never_hides_it():
     def scores_the_first_pad(tokens, valid):
         return tokens.where(torch.nn.functional.pad(valid[:, :-1], (1, 0)), -100)
@@ -255,7 +254,6 @@ def test_the_longest_call_may_take_any_time(clock):
     assert check(mask, "causal_mask").sizes[-1] == 2050
 
 
-@pytest.mark.slow
 def test_jax_arrays():
     jnp = pytest.importorskip("jax.numpy")
     options = {"arrays": "jax", "max_length": 2, "dtypes": ["bfloat16"]}

@@ -112,7 +112,6 @@ def test_a_report_is_replaced_whole_or_not_at_all(cli, tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["r.html", "r.json"]
 
 
-@pytest.mark.slow
 def test_vectors_are_strict_and_stand_alone(cli):
     cases = [
         json.loads(line, parse_constant=pytest.fail) for line in cli("vectors")[1].splitlines()
@@ -197,7 +196,6 @@ def test_a_child_gets_a_clear_result_and_is_ended(cli, tmp_path, monkeypatch, be
         assert ends(pid)
 
 
-@pytest.mark.slow
 def test_one_broken_library_does_not_stop_the_rest(cli, tmp_path, monkeypatch):
     (tmp_path / "flax.py").write_text("import os; os.abort()")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -210,7 +208,6 @@ def test_one_broken_library_does_not_stop_the_rest(cli, tmp_path, monkeypatch):
     assert collator["detail"].startswith("labels.next-token")
 
 
-@pytest.mark.slow
 def test_one_seed_gives_one_report_and_leaves_no_folder(python, tmp_path):
     source = "import torch\ndef mask(q, kv, window): return torch.zeros(q, kv)\nSIZES = 7, 41, 99"
     (tmp_path / "subject.py").write_text(source)

@@ -88,10 +88,7 @@ def blocks_of_two(
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="no FlexAttention")
-@pytest.mark.parametrize(
-    "convention", [{}, *(pytest.param(each, marks=pytest.mark.slow) for each in SIGHT)], ids=str
-)
-@pytest.mark.slow
+@pytest.mark.parametrize("convention", [{}, *SIGHT], ids=str)
 def test_block_mask(convention):
     fn = partial(blocks_of_two, **convention)
     options = {"form": "keep", "devices": ["cpu"], "max_length": 7, "examples": 5, **convention}

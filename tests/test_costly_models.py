@@ -67,7 +67,6 @@ def test_nothing_that_a_model_keeps_is_made_up():
     assert (tables["first"] == 200).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", LEAKY)
 def test_the_plan_of_a_large_model_catches_each_leak(name, seed, as_large, monkeypatch):
     monkeypatch.setattr("maskspec.auditing.examination.counterexample", unexplained)

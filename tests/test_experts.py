@@ -152,7 +152,6 @@ class Layers(nn.Module):
 @pytest.mark.parametrize(
     "fault", ["capacity", "one faint pair", "one pair in training", "guards against overflow"]
 )
-@pytest.mark.slow
 def test_a_block_is_not_trusted_for_its_likeness_to_others(fault):
     torch.manual_seed(0)
     assert future_of(Layers(fault)).status == "failed"
@@ -225,7 +224,6 @@ def test_a_step_whose_output_is_zero_is_no_sign_of_mixing():
 
 @pytest.mark.parametrize("over", [1, (0, 1)])
 @pytest.mark.parametrize("has_float64", [False, True])
-@pytest.mark.slow
 def test_a_leak_into_the_route_alone_is_no_tie(over, has_float64):
     class Centred(Experts):
         def forward(self, hidden):

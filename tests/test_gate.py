@@ -22,7 +22,6 @@ test_model = maskspec.audit_tests(lambda x: x.cumsum(1), maskspec.reals(2), leng
 WAIVER = dict.fromkeys(["mask.no-future", "mask.softmax", "call.oracle"], "being fixed")
 
 
-@pytest.mark.slow
 def test_green_red_waived_and_stale(python, tmp_path):
     def gate(diagonal, accept, *words):
         (tmp_path / "test_it.py").write_text(GATE.format(diagonal=diagonal, accept=accept))
@@ -45,7 +44,6 @@ def test_green_red_waived_and_stale(python, tmp_path):
     assert gate(1, {}, "--maskspec-devices", "cuda:99").returncode == 1
 
 
-@pytest.mark.slow
 def test_skips_alone_are_not_green(python, tmp_path):
     call = "check_tests(lambda n: oracle.causal_mask(n), 'causal_mask', laws=['call.device'])"
     (tmp_path / "test_it.py").write_text(f"from maskspec import check_tests, oracle\ntest = {call}")
@@ -67,7 +65,6 @@ def test_an_unrelated_run_imports_nothing_heavy(python, tmp_path):
         "pre_commit run --all-files --config pre-commit-config.yaml",
     ],
 )
-@pytest.mark.slow
 def test_a_recipe_turns_red_with_the_bug(python, tmp_path, monkeypatch, request, recipe):
     pytest.importorskip(recipe.split()[0])
     shutil.copytree(request.config.rootpath / "examples/gate", tmp_path, dirs_exist_ok=True)

@@ -35,7 +35,6 @@ def ddp(tmp_path):
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.slow
 def test_wrappers_hide_no_input(ddp):
     wrapped = ddp(lora(tiny("llama")))
     report = audit(**causal_lm(wrapped), **QUICK)
@@ -66,7 +65,6 @@ def test_a_missing_mask_in_llama_is_found_in_its_attention():
 
 
 @pytest.mark.parametrize(("cached_window", "status"), [(400, "pass"), (399, "fail")])
-@pytest.mark.slow
 def test_a_cache_past_the_window_of_the_config(cached_window, status):
     model = tiny("mistral", sliding_window=400)
     arguments = causal_lm(model)
@@ -79,7 +77,6 @@ def test_a_cache_past_the_window_of_the_config(cached_window, status):
     assert (report.status, report.sizes[-1]) == (status, 408)
 
 
-@pytest.mark.slow
 def test_a_rotary_table_that_stays_grown():
     rotary = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     model = tiny("llama", rope_parameters=rotary, max_position_embeddings=400)
@@ -93,7 +90,6 @@ def test_a_rotary_table_that_stays_grown():
     ("model_type", "auto"),
     [("t5", "AutoModelForSeq2SeqLM"), ("whisper", "AutoModelForSpeechSeq2Seq")],
 )
-@pytest.mark.slow
 def test_an_encoder_decoder(model_type, auto):
     report = audit(**seq2seq_lm(tiny(model_type, auto)), **QUICK)
     assert (report.status, statuses(report, "future", "cache")) == ("pass", ["proved", "held"])
@@ -107,7 +103,6 @@ def test_an_encoder():
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "bart", "roberta"])
-@pytest.mark.slow
 def test_tiny_needs_only_a_config(model_type, cli, tmp_path):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path / "config")
     code, printed, _ = cli("audit", "hf:config", "--tiny", "--length", 6, "--mode", "eval")

@@ -49,7 +49,6 @@ def test_a_report_keeps_its_fields():
     assert (new["version"], new["status"]) == (old["version"], old["status"])
 
 
-@pytest.mark.slow
 def test_vectors_keep_their_fields():
     def fields(line):
         vector = json.loads(line)

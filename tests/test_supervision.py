@@ -48,7 +48,6 @@ def shell(tmp_path):
         ("sum(range(10**14))", "no answer in 3 s"),
     ],
 )
-@pytest.mark.slow
 def test_a_death_or_a_hang_fails_and_names_its_case(shell, tmp_path, behaviour, found):
     (tmp_path / "r.json").write_text('{"status": "pass"}')
     done = shell(f"{CHECK} --json r.json --html r.html --timeout 3", behaviour)

@@ -142,7 +142,6 @@ def test_the_types_name_every_contract_and_option():
     assert set(keywords.Conventions.__annotations__) == set(OPTIONS)
 
 
-@pytest.mark.slow
 def test_a_type_checker_finds_a_users_slips(python, tmp_path):
     pytest.importorskip("mypy")
     lines = [
