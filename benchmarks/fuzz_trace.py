@@ -16,10 +16,10 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from maskspec.auditing.memo import Memo
-from maskspec.auditing.trace.operation import RULES
-from maskspec.auditing.trace.shadows import FIRST_INPUT, Abstain
-from maskspec.auditing.trace.tracer import Tracer
+from maskspec.taint.memo import Memo
+from maskspec.taint.operation import RULES
+from maskspec.taint.shadows import FIRST_INPUT, Abstain
+from maskspec.taint.tracer import Tracer
 
 SAMPLES, EDITS, MOST_ELEMENTS = 30, 12, 3000
 aten, reached = torch.ops.aten, Counter()

@@ -11,8 +11,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import maskspec
-from maskspec.auditing import outcomes, probe, proof
-from maskspec.auditing.model import Model
+from maskspec.auditing import probe
+from maskspec.leakage import outcomes, proof
+from maskspec.leakage.subject import Model
 from timing import HEADINGS, against_goal, alternating, elapsed, row, spelt
 
 

@@ -37,11 +37,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def as_large(monkeypatch):
     """Audit a tiny model by the plan of a large one, with every operation skipped that can be."""
-    from maskspec.auditing.model import Model
+    from maskspec.leakage.subject import Model
 
     monkeypatch.setattr(Model, "size", property(lambda model: 10**8 * len(model.isolation.weights)))
-    monkeypatch.setattr("maskspec.auditing.dry_run._LEAST_WORK", 1)
-    monkeypatch.setattr("maskspec.auditing.dry_run._LEAST_CELLS", 1)
+    monkeypatch.setattr("maskspec.taint.dry_run._LEAST_WORK", 1)
+    monkeypatch.setattr("maskspec.taint.dry_run._LEAST_CELLS", 1)
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +66,7 @@ def project(tmp_path, monkeypatch):
 def clock(monkeypatch):
     """The clock that limits a run, which moves only when a subject calls `advance`."""
     now = [time.monotonic()]
-    monkeypatch.setattr("maskspec.request.monotonic", lambda: now[0])
+    monkeypatch.setattr("maskspec.core.request.monotonic", lambda: now[0])
     return SimpleNamespace(advance=lambda seconds: now.append(now.pop() + seconds))
 
 
@@ -96,7 +96,7 @@ def cli(tmp_path, monkeypatch, capsys):
         with redirect_stdout(sys.stderr):
             return job()
 
-    monkeypatch.setattr("maskspec.supervision.supervised", unsupervised)
+    monkeypatch.setattr("maskspec.cli.supervision.supervised", unsupervised)
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["maskspec", *map(str, words)])

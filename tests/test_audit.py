@@ -133,7 +133,7 @@ def test_right_padding_can_be_declared():
 
 
 def test_no_room_for_float64(monkeypatch):
-    monkeypatch.setattr("maskspec.auditing.isolation.free_bytes", lambda device: 0)
+    monkeypatch.setattr("maskspec.runtime.isolation.free_bytes", lambda device: 0)
     report = audit(Transformer(1), TOKENS, length=12)
     assert "no evidence from float64" in str(report)
     assert judge(Transformer(1, mask=False), TOKENS, length=12).status == "fail"

@@ -383,7 +383,7 @@ def test_the_report_says_what_was_not_tried():
 
 
 def test_our_own_crash_is_not_blamed_on_the_model(monkeypatch):
-    monkeypatch.setattr("maskspec.auditing.outcomes.gap_between", lambda *_: {}["ours"])
+    monkeypatch.setattr("maskspec.leakage.outcomes.gap_between", lambda *_: {}["ours"])
     with pytest.raises(KeyError, match="ours"):
         judge(**mixer(summed), length=12)
 
@@ -435,7 +435,7 @@ def test_running_statistics_in_the_mode_as_found():
 
 
 def test_a_crash_in_our_rewriting_says_so(monkeypatch):
-    monkeypatch.setattr("maskspec.auditing.rewrites.in_float64", lambda *_: {}["ours"])
+    monkeypatch.setattr("maskspec.runtime.rewrites.in_float64", lambda *_: {}["ours"])
     assert "maskspec's own handling raised KeyError" in str(judge(**mixer(summed), length=12))
 
 

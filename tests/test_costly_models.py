@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from maskspec import audit, ids
-from maskspec.auditing.conditions import narrow_heads
 from maskspec.reporting.report import Counterexample
+from maskspec.runtime.variants import narrow_heads
 from models import LEAKY
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from maskspec import audit, ids
-from maskspec.auditing import stepwise
-from maskspec.auditing.stepwise import separating_edits
+from maskspec.leakage import stepwise
+from maskspec.leakage.stepwise import separating_edits
 
 WIDTH = 16
 

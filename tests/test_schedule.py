@@ -2,8 +2,12 @@
 
 import pytest
 
-from maskspec import SetupError, engine, ids, like
-from maskspec.auditing.conditions import (
+from maskspec import SetupError, ids, like
+from maskspec.auditing.plan import schedule
+from maskspec.core import engine
+from maskspec.core.findings import Evidence
+from maskspec.core.verdict import verdict
+from maskspec.runtime.variants import (
     COMPILED,
     EVAL,
     FLOAT64,
@@ -11,9 +15,6 @@ from maskspec.auditing.conditions import (
     NO_GRADIENTS,
     TRAIN,
 )
-from maskspec.auditing.schedule import schedule
-from maskspec.evidence import Evidence
-from maskspec.reporting.verdict import verdict
 from maskspec_spec.interface import Interface
 from maskspec_spec.laws import LAWS
 from maskspec_strategies.model_cases import layouts, model_case

@@ -14,8 +14,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from maskspec import jobs, supervision
-from maskspec.progress import Activity
+from maskspec.cli import jobs, supervision
+from maskspec.reporting.progress import Activity
 
 MASK = """import ctypes, os, subprocess, sys, threading, time
 import numpy as np

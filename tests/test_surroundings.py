@@ -9,9 +9,10 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from maskspec import SetupError, audit, check, check_tests, ids, keywords, reference
-from maskspec.auditing import devices
+from maskspec import SetupError, audit, check, check_tests, ids, reference
+from maskspec.core import keywords
 from maskspec.hugging_face.loading import load
+from maskspec.runtime import devices
 from maskspec_spec.contracts import CONTRACTS
 from maskspec_spec.conventions import OPTIONS
 from models import LEAKY
@@ -92,7 +93,7 @@ def test_a_device_without_float64_gets_a_verdict():
 
 def test_mps_may_be_asked_for(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    monkeypatch.setattr("maskspec.randomness._has_mps", lambda: False)
+    monkeypatch.setattr("maskspec.runtime.randomness._has_mps", lambda: False)
     asked = set()
 
     def mask(size, dtype, device):

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 from maskspec import audit
-from maskspec.auditing.memo import Memo
-from maskspec.auditing.trace.shadows import FIRST_INPUT, Abstain
-from maskspec.auditing.trace.tracer import Tracer
+from maskspec.taint.memo import Memo
+from maskspec.taint.shadows import FIRST_INPUT, Abstain
+from maskspec.taint.tracer import Tracer
 from models import mixer
 
 N = 4
@@ -261,7 +261,7 @@ def test_the_report_names_the_operation_and_line():
 
 
 def test_a_torch_that_cannot_be_traced_is_audited_by_experiment(monkeypatch):
-    monkeypatch.delattr("maskspec.auditing.private.bound_arguments")
+    monkeypatch.delattr("maskspec.runtime.private.bound_arguments")
     report = audit(**mixer(lambda m, h: m.attend(h)), length=6)
     assert report.results["model.future"].status == "held"
 

@@ -12,11 +12,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from maskspec.auditing.audit import audit
-from maskspec.auditing.examples import like
 from maskspec.checking.check import check
+from maskspec.cli.pytest_gate import audit_tests, check_tests, watch_tests
 from maskspec.hugging_face.wiring import causal_lm, encoder, seq2seq_lm
+from maskspec.leakage.examples import like
 from maskspec.reporting.report import ConformanceError, LawResult, Report
-from maskspec.testing import audit_tests, check_tests, watch_tests
 from maskspec.watching.watch import watch
 from maskspec_spec.errors import SetupError
 from maskspec_spec.streams import ids, reals, times

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from maskspec.auditing.model import Model
+from maskspec.leakage.subject import Model
 from maskspec_spec.errors import SetupError
 from maskspec_spec.interface import Interface
 from maskspec_spec.streams import TIME

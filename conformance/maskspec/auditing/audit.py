@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from maskspec import targets
-from maskspec.auditing.examples import as_stream, check_examples, with_clock
+from maskspec.core import targets
+from maskspec.core.request import MODES, Request, one_at_a_time
+from maskspec.leakage.examples import as_stream, check_examples, with_clock
 from maskspec.reporting.report import Report
-from maskspec.request import MODES, Request, one_at_a_time
 from maskspec_spec.conventions import PAD_SIDES, PadSide
 from maskspec_spec.errors import SetupError, check_choice, check_count, unknown
 from maskspec_spec.interface import OPTIONAL_INPUTS, Interface, OutputAlign, valid_name

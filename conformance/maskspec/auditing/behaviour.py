@@ -8,7 +8,14 @@ from itertools import product
 
 from torch import nn
 
-from maskspec.auditing.conditions import (
+from maskspec.auditing.plan import LARGE_MODEL
+from maskspec.auditing.probe import first_arrays, probe_batch
+from maskspec.leakage.observation import Observation
+from maskspec.leakage.subject import Model, Output
+from maskspec.runtime.private import OperationMode
+from maskspec.runtime.references import referred_to
+from maskspec.runtime.snapshot import Snapshot
+from maskspec.runtime.variants import (
     AS_FOUND,
     FROZEN,
     GRADIENTS,
@@ -17,13 +24,6 @@ from maskspec.auditing.conditions import (
     Condition,
     Conditions,
 )
-from maskspec.auditing.model import Model, Output
-from maskspec.auditing.observation import Observation
-from maskspec.auditing.private import OperationMode
-from maskspec.auditing.probe import first_arrays, probe_batch
-from maskspec.auditing.schedule import LARGE_MODEL
-from maskspec.auditing.snapshot import Snapshot
-from maskspec.references import referred_to
 from maskspec_spec.batch import Batch
 from maskspec_spec.law import Violation
 

@@ -10,24 +10,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from maskspec import engine
 from maskspec.auditing import behaviour
-from maskspec.auditing.calls import Calls
-from maskspec.auditing.conditions import INFERENCE, MODES, NO_GRADIENTS, Conditions
-from maskspec.auditing.counterexamples import counterexample, with_hint
-from maskspec.auditing.isolation import Isolation
-from maskspec.auditing.judge import judge
-from maskspec.auditing.model import Model
 from maskspec.auditing.notes import notes_on
+from maskspec.auditing.plan import LARGE_MODEL, Run, is_costly, schedule
 from maskspec.auditing.probe import Probe, probed
-from maskspec.auditing.reach import idle_streams, reaches, reaches_back
-from maskspec.auditing.schedule import LARGE_MODEL, Run, is_costly, schedule
-from maskspec.evidence import Evidence
-from maskspec.randomness import is_generator, random_state_kept
-from maskspec.references import referred_to
+from maskspec.core import engine
+from maskspec.core.findings import Evidence
+from maskspec.core.request import Request
+from maskspec.core.verdict import with_unmoved_settled
+from maskspec.leakage.calls import Calls
+from maskspec.leakage.counterexamples import counterexample, with_hint
+from maskspec.leakage.judge import judge
+from maskspec.leakage.reach import idle_streams, reaches, reaches_back
+from maskspec.leakage.subject import Model
 from maskspec.reporting.report import Counterexample, Reach
-from maskspec.reporting.verdict import with_unmoved_settled
-from maskspec.request import Request
+from maskspec.runtime.isolation import Isolation
+from maskspec.runtime.randomness import is_generator, random_state_kept
+from maskspec.runtime.references import referred_to
+from maskspec.runtime.variants import INFERENCE, MODES, NO_GRADIENTS, Conditions
 from maskspec_spec.errors import SetupError
 from maskspec_spec.interface import Interface
 from maskspec_spec.law import Law

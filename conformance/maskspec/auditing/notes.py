@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from maskspec.auditing.model import Model
-from maskspec.auditing.schedule import LARGE_MODEL
-from maskspec.evidence import Evidence
+from maskspec.auditing.plan import LARGE_MODEL
+from maskspec.core.findings import Evidence
+from maskspec.leakage.subject import Model
 
 
 def notes_on(

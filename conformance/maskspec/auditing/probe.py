@@ -7,20 +7,20 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-from maskspec.arrays import Arrays, is_tensor
-from maskspec.auditing import private
 from maskspec.auditing.alignment import Shapes, lined_up
-from maskspec.auditing.conditions import (
+from maskspec.auditing.plan import is_costly
+from maskspec.core.arrays import Arrays, is_tensor
+from maskspec.leakage.observation import checking_ids
+from maskspec.leakage.outputs import as_tensor
+from maskspec.leakage.subject import Model
+from maskspec.runtime import private
+from maskspec.runtime.variants import (
     EVAL,
     NO_GRADIENTS,
     TRAIN,
     Condition,
     Conditions,
 )
-from maskspec.auditing.model import Model
-from maskspec.auditing.observation import checking_ids
-from maskspec.auditing.outputs import as_tensor
-from maskspec.auditing.schedule import is_costly
 from maskspec_spec.batch import Batch
 from maskspec_spec.errors import SetupError
 from maskspec_spec.interface import Interface

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from maskspec.targets import describe_error
+from maskspec.core.targets import describe_error
 from maskspec_spec.cases import Case
 from maskspec_spec.law import Violation
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from maskspec import engine
 from maskspec.checking.judge import judge_for
-from maskspec.evidence import Evidence
-from maskspec.request import Request
+from maskspec.core import engine
+from maskspec.core.findings import Evidence
+from maskspec.core.request import Request
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.conventions import Options
 from maskspec_spec.errors import SetupError

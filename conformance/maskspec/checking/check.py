@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from typing_extensions import Unpack
 
-from maskspec import engine, targets
-from maskspec.arrays import Arrays, dtype_name
 from maskspec.checking.counterexamples import counterexamples
 from maskspec.checking.judge import gaps_left_by_crashes, judge_for, with_gate
 from maskspec.checking.modules import left_as_found
 from maskspec.checking.special_ids import special_ids
 from maskspec.checking.subject_setup import names_of, prepared
-from maskspec.keywords import ContractName, Conventions, Mode
-from maskspec.randomness import random_state_kept
+from maskspec.core import engine, targets
+from maskspec.core.arrays import Arrays, dtype_name
+from maskspec.core.keywords import ContractName, Conventions, Mode
+from maskspec.core.request import Request, one_at_a_time
 from maskspec.reporting.report import Report
-from maskspec.request import Request, one_at_a_time
+from maskspec.runtime.randomness import random_state_kept
 from maskspec_spec.cases import Layout
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.conventions import declared

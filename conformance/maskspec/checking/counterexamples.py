@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from maskspec import engine
 from maskspec.checking.causes import cause_of
 from maskspec.checking.judge import judge_for
-from maskspec.evidence import Evidence
+from maskspec.core import engine
+from maskspec.core.findings import Evidence
+from maskspec.core.request import Request
 from maskspec.reporting.pictures import listed, side_by_side
 from maskspec.reporting.report import Counterexample
-from maskspec.request import Request
 from maskspec_spec.cases import Case, Subject
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.trial import LONGEST_REPEATED

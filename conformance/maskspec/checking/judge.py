@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from maskspec.engine import Judge
-from maskspec.evidence import Evidence
-from maskspec.randomness import reseed
-from maskspec.request import Request
+from maskspec.core.engine import Judge
+from maskspec.core.findings import Evidence
+from maskspec.core.request import Request
+from maskspec.runtime.randomness import reseed
 from maskspec_spec.cases import Case, Subject
 from maskspec_spec.contract import Contract
 from maskspec_spec.contracts import contract_named

@@ -4,15 +4,14 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from maskspec.randomness import torch_random_state
-from maskspec.references import referred_to
-from maskspec.request import MODES
-from maskspec.targets import read_signature
+from maskspec.core.request import MODES
+from maskspec.runtime.modules import modules_of, set_training
+from maskspec.runtime.randomness import torch_random_state
+from maskspec.runtime.references import referred_to
 from maskspec_spec.cases import Case, Outcome
 from maskspec_spec.errors import SetupError, check_choice
 from maskspec_spec.law import require
@@ -20,22 +19,10 @@ from maskspec_spec.law import require
 Call = Callable[[Case, Outcome | None], Outcome]
 
 
-def modules_of(fn: object) -> list[Any]:
-    """The modules that a subject is or refers to, itself or as an attribute of some object."""
-    if not (torch := sys.modules.get("torch")):
-        return []
-    found = []
-    for value in referred_to(fn):
-        is_holder = not isinstance(value, torch.nn.Module | ModuleType | type)
-        parts = getattr(value, "__dict__", {}).values() if is_holder else [value]
-        found += [part for part in parts if isinstance(part, torch.nn.Module)]
-    return list(dict.fromkeys(found))
-
-
 def is_compiled(fn: object) -> bool:
     if "torch" not in sys.modules:
         return False
-    from maskspec.auditing.private import is_compiled_callable
+    from maskspec.runtime.private import is_compiled_callable
 
     parts = [*referred_to(fn), *(part for root in modules_of(fn) for part in root.modules())]
     return any(map(is_compiled_callable, parts))
@@ -52,21 +39,9 @@ def modes_of(fn: object, asked: Sequence[str] | None) -> Sequence[str | None]:
     return asked or (MODES if len(flags) > 1 else MODES[:2])
 
 
-def set_training(root: Any, training: bool) -> None:
-    """Some models override `train` with their training loop, which must not be run."""
-    try:
-        if next(iter(read_signature(root.train).parameters), "") in ("mode", "args", "training"):
-            root.train(training)
-            return
-    except Exception:  # An inner module has such a loop.
-        pass
-    for part in root.modules():
-        part.training = training
-
-
 def in_each_mode(call: Call, roots: Sequence[Any]) -> Call:
     """Calls in the case's mode, and without dropout unless the case asks for it."""
-    from maskspec.auditing import private, rewrites  # These load torch.
+    from maskspec.runtime import private, rewrites  # These load torch.
 
     found = {part: part.training for root in roots for part in root.modules()}
     current: str | None = "as_found"
@@ -112,8 +87,8 @@ def left_as_found(fn: object) -> Iterator[None]:
         return
     import torch
 
-    from maskspec.auditing import private
-    from maskspec.auditing.snapshot import Snapshot
+    from maskspec.runtime import private
+    from maskspec.runtime.snapshot import Snapshot
 
     roots = modules_of(fn)
     parts = [part for root in roots for part in root.modules()]

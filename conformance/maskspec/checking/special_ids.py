@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from maskspec.checking.modules import is_compiled
-from maskspec.references import referred_to
+from maskspec.runtime.references import referred_to
 from maskspec_spec.cases import Case, Subject
 from maskspec_spec.law import NoEvidence, Violation
 
@@ -19,8 +19,8 @@ def special_ids(
     """Constants that its tensors are seen to be compared with, and then those that it holds."""
     compared: list[int] = []
     if torch_cases and not is_compiled(fn):  # Watched, it would run eagerly.
-        from maskspec.auditing.observation import Observation  # These load torch.
-        from maskspec.auditing.private import OperationMode, compilation
+        from maskspec.leakage.observation import Observation  # These load torch.
+        from maskspec.runtime.private import OperationMode, compilation
 
         seen = Observation(compared=compared)
         for case in torch_cases:

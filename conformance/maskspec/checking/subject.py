@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from maskspec import arrays as boundary
-from maskspec import progress
-from maskspec.arrays import Arrays, is_tensor, to_numpy
 from maskspec.checking.block_masks import as_flex_attention_applies, is_block_mask
-from maskspec.targets import describe_error, name_of
+from maskspec.core import arrays as boundary
+from maskspec.core.arrays import Arrays, is_tensor, to_numpy
+from maskspec.core.targets import describe_error, name_of
+from maskspec.reporting import progress
 from maskspec_spec.axes import as_given, as_judged
 from maskspec_spec.cases import Case, Outcome
 from maskspec_spec.contract import Contract

@@ -6,11 +6,12 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from maskspec import targets
-from maskspec.arrays import ARRAYS, Arrays
-from maskspec.checking.modules import Call, in_each_mode, modes_of, modules_of
+from maskspec.checking.modules import Call, in_each_mode, modes_of
 from maskspec.checking.subject import call
+from maskspec.core import targets
+from maskspec.core.arrays import ARRAYS, Arrays
 from maskspec.foreign.child import Child
+from maskspec.runtime.modules import modules_of
 from maskspec_spec.cases import Layout, Subject
 from maskspec_spec.contract import Contract
 from maskspec_spec.conventions import Options, fill_value

@@ -15,7 +15,7 @@ from threading import Thread
 from typing import Any
 
 from maskspec.foreign import wire
-from maskspec.processes import end_family, marked_environment
+from maskspec.runtime.processes import end_family, marked_environment
 from maskspec_spec.contract import Contract
 from maskspec_spec.conventions import Options
 from maskspec_spec.errors import SetupError, unknown

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from maskspec import engine
 from maskspec.checking.subject import call
+from maskspec.core import engine
 from maskspec.foreign import wire
 from maskspec_spec.axes import as_given
 from maskspec_spec.cases import Subject

@@ -6,9 +6,9 @@ from typing import Any
 
 from packaging.version import Version
 
+from maskspec.core.targets import describe_error
 from maskspec.hugging_face.tiny import tiny_model
 from maskspec.hugging_face.wiring import causal_lm, encoder, seq2seq_lm
-from maskspec.targets import describe_error
 from maskspec_spec.errors import SetupError
 
 LEAST_TRANSFORMERS = "5.5"

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from maskspec.auditing.examples import like
-from maskspec.targets import read_signature
+from maskspec.core.targets import read_signature
+from maskspec.leakage.examples import like
 from maskspec_spec.errors import SetupError
 from maskspec_spec.streams import ids
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from maskspec.keywords import ContractName
+from maskspec.core.keywords import ContractName
 
 
 @dataclass(frozen=True)

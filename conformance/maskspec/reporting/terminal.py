@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from maskspec.progress import Activity, Lines
+from maskspec.reporting.progress import Activity, Lines
 from maskspec.reporting.report import Report
 from maskspec.reporting.text import printable
 from maskspec_spec.errors import SetupError

@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 from weakref import WeakSet
 
-from maskspec.audit_events import listening
-from maskspec.patching import replaced_everywhere
+from maskspec.runtime.audit_events import listening
+from maskspec.runtime.patching import replaced_everywhere
 from maskspec.undo.native_writers import native_writers_recorded
 from maskspec.undo.paths import is_ours, resolved
 from maskspec.undo.recorder import Recorder, Write, Writing

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 from unittest.mock import patch
 
-from maskspec.patching import replaced_everywhere, when_imported
+from maskspec.runtime.patching import replaced_everywhere, when_imported
 from maskspec.undo.paths import resolved
 from maskspec.undo.recorder import Recorder
 

@@ -18,7 +18,7 @@ from uuid import uuid4
 import psutil
 
 from maskspec.reporting.text import printable
-from maskspec.signals import ending_signals_raised, signals_handled_by
+from maskspec.runtime.signals import ending_signals_raised, signals_handled_by
 from maskspec.undo import notes
 from maskspec.undo.journal import Journal
 from maskspec.undo.paths import OWN_PREFIX, is_cached, is_ours, is_within, listing, state_of

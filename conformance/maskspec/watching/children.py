@@ -21,8 +21,8 @@ from typing import Any
 
 import psutil
 
-from maskspec.patching import when_imported
-from maskspec.processes import end_processes
+from maskspec.runtime.patching import when_imported
+from maskspec.runtime.processes import end_processes
 from maskspec.undo.session import UndoSession
 from maskspec.watching.guard import Guard
 from maskspec.watching.options import WatchOptions

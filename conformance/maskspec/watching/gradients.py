@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskspec.auditing.devices import has_float64
+from maskspec.runtime.devices import has_float64
 from maskspec_spec import tolerance
 from maskspec_spec.training import Scoring
 

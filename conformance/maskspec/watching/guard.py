@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 from weakref import WeakSet
 
-from maskspec.audit_events import listening
+from maskspec.runtime.audit_events import listening
 from maskspec.undo.hooks import changes_recorded
 from maskspec.undo.journal import Journal
 from maskspec.undo.recorder import Recorder

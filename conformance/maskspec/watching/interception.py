@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from maskspec.auditing import private
+from maskspec.runtime import private
 from maskspec.watching import updates
 from maskspec.watching.guard import Stop
 from maskspec.watching.module_calls import ModuleCall, mapped, tensors_in

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from maskspec.arrays import to_numpy
+from maskspec.core.arrays import to_numpy
 from maskspec.watching import layout
 from maskspec.watching.offsets import Match, matches, why_targets_may_be_hidden
 from maskspec.watching.passes import BackwardPass, Reading

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from maskspec import engine
-from maskspec.evidence import Evidence
-from maskspec.randomness import random_state_kept
+from maskspec.core import engine
+from maskspec.core.findings import Evidence
+from maskspec.core.request import Request
 from maskspec.reporting.report import Counterexample, Picture, Scored
-from maskspec.request import Request
+from maskspec.runtime.randomness import random_state_kept
 from maskspec.watching.interpretation import interpreted
 from maskspec.watching.passes import BackwardPass
 from maskspec.watching.preview import preview

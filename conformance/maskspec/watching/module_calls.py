@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskspec.auditing import private
-from maskspec.targets import read_signature
+from maskspec.core.targets import read_signature
+from maskspec.runtime import private
 
 _LAST_OUTPUTS = 8
 """The predictions are among so many last outputs of a call's modules."""

@@ -9,8 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskspec import engine
-from maskspec.auditing.conditions import (
+from maskspec.auditing.plan import Run
+from maskspec.core import engine
+from maskspec.core.findings import Evidence
+from maskspec.core.verdict import with_unmoved_settled
+from maskspec.leakage.counterexamples import counterexample_in_place
+from maskspec.leakage.examples import like
+from maskspec.leakage.judge import judge
+from maskspec.leakage.observation import observed
+from maskspec.leakage.reach import idle_streams
+from maskspec.leakage.subject import Model
+from maskspec.reporting.report import Counterexample
+from maskspec.runtime.isolation import Isolation
+from maskspec.runtime.variants import (
     COMPILED,
     FLOAT64,
     GRADIENTS,
@@ -19,17 +30,6 @@ from maskspec.auditing.conditions import (
     Condition,
     Conditions,
 )
-from maskspec.auditing.counterexamples import counterexample_in_place
-from maskspec.auditing.examples import like
-from maskspec.auditing.isolation import Isolation
-from maskspec.auditing.judge import judge
-from maskspec.auditing.model import Model
-from maskspec.auditing.observation import observed
-from maskspec.auditing.reach import idle_streams
-from maskspec.auditing.schedule import Run
-from maskspec.evidence import Evidence
-from maskspec.reporting.report import Counterexample
-from maskspec.reporting.verdict import with_unmoved_settled
 from maskspec.watching.module_calls import base_of, tensors_in
 from maskspec.watching.passes import Reading, arranged
 from maskspec_spec.batch import Batch

@@ -13,10 +13,10 @@ from typing import NoReturn
 
 import torch
 
-from maskspec import progress
-from maskspec.evidence import Evidence
-from maskspec.request import Request
-from maskspec.targets import describe_error
+from maskspec.core.findings import Evidence
+from maskspec.core.request import Request
+from maskspec.core.targets import describe_error
+from maskspec.reporting import progress
 from maskspec.undo.session import UndoSession
 from maskspec.watching import judgement
 from maskspec.watching.children import Family

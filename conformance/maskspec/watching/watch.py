@@ -9,9 +9,9 @@ from numbers import Integral
 from os import getpid
 from typing import TYPE_CHECKING, Any
 
-from maskspec import targets
+from maskspec.core import targets
+from maskspec.core.request import Request, one_at_a_time
 from maskspec.reporting.report import ConformanceError, Report
-from maskspec.request import Request, one_at_a_time
 from maskspec_spec.errors import SetupError, check_count
 
 if TYPE_CHECKING:

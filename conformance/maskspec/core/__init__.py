@@ -1,0 +1,1 @@
+"""What every verb shares: the request, the search for cases, findings, and the verdict."""

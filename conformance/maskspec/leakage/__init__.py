@@ -1,0 +1,1 @@
+"""Finding leaks in a model: perturbing, comparing, proving, shrinking, and the line at fault."""

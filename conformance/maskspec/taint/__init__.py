@@ -1,0 +1,1 @@
+"""The trace, which follows what each element of each tensor may depend on, and its rules."""
