@@ -1,0 +1,62 @@
+"""An index out of range is refused before the operation runs, as a CUDA device needs."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from maskspec.runtime.bounds import indices_checked
+
+TABLE = torch.arange(12.0).reshape(3, 4)
+ROW, COLUMN = TABLE[:1], TABLE[:, :1]
+
+OPERATIONS = {
+    "embedding": lambda i: F.embedding(i, TABLE),
+    "embedding_bag": lambda i: F.embedding_bag(i[None], TABLE),
+    "index": lambda i: TABLE[i],
+    "index of a later axis": lambda i: TABLE[:, i],
+    "index after a mask": lambda i: TABLE.expand(2, 3, 4)[torch.ones(2, 3, dtype=torch.bool), i],
+    "index_put": lambda i: TABLE.clone().index_put_((i,), ROW),
+    "index_select": lambda i: TABLE.index_select(-1, i),
+    "index_add": lambda i: TABLE.index_add(0, i, ROW),
+    "index_copy": lambda i: TABLE.clone().index_copy_(1, i, COLUMN),
+    "index_fill": lambda i: TABLE.index_fill(0, i, 1.0),
+    "gather": lambda i: TABLE.gather(1, i[None]),
+    "scatter": lambda i: TABLE.scatter(0, i[None], 1.0),
+    "scatter_add": lambda i: TABLE.clone().scatter_add_(1, i[None], ROW),
+    "scatter_reduce": lambda i: TABLE.scatter_reduce(1, i[None], ROW, "amax"),
+    "take": lambda i: TABLE.take(i),
+    "nll_loss": lambda i: F.nll_loss(ROW, i, ignore_index=7),
+    "cross_entropy": lambda i: F.cross_entropy(ROW, i, ignore_index=-2),
+    "cross_entropy of steps": lambda i: F.cross_entropy(TABLE[None, :, :1], i[None]),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_an_index_is_refused_just_where_a_cpu_refuses_it(name, mode):
+    operation = OPERATIONS[name]
+    for index in torch.arange(-14, 14)[:, None]:
+        try:
+            expected = operation(index)
+        except (IndexError, RuntimeError):
+            with mode(), indices_checked(), pytest.raises(IndexError, match=r"entries, in \w+"):
+                operation(index)
+        else:
+            with mode(), indices_checked():
+                torch.testing.assert_close(operation(index), expected, equal_nan=True)
+
+
+def test_one_hot_is_checked_whole():
+    with torch.inference_mode(), indices_checked():
+        assert F.one_hot(torch.tensor([2])).tolist() == [[0, 0, 1]]
+        with pytest.raises(IndexError, match="3 entries, in one_hot"):
+            F.one_hot(torch.tensor([3]), 3)
+
+
+def test_what_reads_no_index_is_let_through():
+    nothing = torch.zeros(0, dtype=torch.long)
+    with indices_checked():
+        assert not TABLE[torch.tensor([9]), nothing].numel()
+        assert not F.embedding(nothing, TABLE).numel()
+        assert TABLE.to("meta")[torch.tensor([9], device="meta")].is_meta
+        assert F.cross_entropy(TABLE, TABLE.softmax(1)) > 0
