@@ -7,14 +7,14 @@ import pty
 import shlex
 import subprocess
 import sys
-from functools import partial
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from maskspec.cli import jobs, supervision
+from maskspec.cli import supervision
+from maskspec.cli.commands import commands
 from maskspec.reporting.progress import Activity
 
 MASK = """import ctypes, os, subprocess, sys, threading, time
@@ -55,21 +55,18 @@ def test_a_death_or_a_hang_fails_and_names_its_case(shell, tmp_path, behaviour, 
     assert json.loads((tmp_path / "r.json").read_text())["status"] == "fail"
 
 
-@pytest.mark.parametrize(("expected", "is_fault"), [(0.001, True), (100, False)])
-def test_past_the_limit_only_a_call_far_slower_than_the_last_hangs(
-    tmp_path, monkeypatch, expected, is_fault
-):
-    record = supervision._Record(1, Activity("mask(size=5)"), expected)
-    (tmp_path / "record").write_bytes(pickle.dumps(record))
-    monkeypatch.setattr(supervision, "monotonic", partial(next, count(0, 10)))
-    worker = SimpleNamespace(wait=lambda _: None, returncode=None)
-    with pytest.raises(supervision.NoReport) as stopped:
-        supervision._wait_for_result(worker, tmp_path, 60, None, lambda _: None)
-    report = jobs.report_of(stopped.value, "mask", "causal_mask", {"seed": 0}, 70)
-    assert (report.status, "size=5" in str(report)) == (
-        "fail" if is_fault else "inconclusive",
-        True,
-    )
+@pytest.mark.parametrize(
+    ("limit", "code"), [("", 3), ("--seconds 60", 3), ("--seconds 60 --timeout 3000", 1)]
+)
+def test_only_a_timeout_makes_a_slow_call_a_failure(tmp_path, monkeypatch, capsys, limit, code):
+    """The supervisor's clock runs fast once the subject has begun its endless call."""
+    (tmp_path / "subject.py").write_text(MASK.format("open('begun', 'w'); time.sleep(600)"))
+    ticks = count(0, 500)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(supervision, "monotonic", lambda: Path("begun").exists() and next(ticks))
+    words = f"check subject.py:mask {OPTIONS} {limit}".split()
+    assert commands.main(words, standalone_mode=False) == code
+    assert "mask(size=5)" in capsys.readouterr().out
 
 
 def test_our_own_time_and_death_are_not_the_subjects(tmp_path):

@@ -93,7 +93,8 @@ def report_of(
         law.id: LawResult(law.id, "not_run", law.summary, "the run was cut off")
         for law in selected_laws(contract, options.get("laws"), None)
     }
-    doubt = "may only be slow: raise --seconds" if activity.in_subject else "not inside a call"
+    slow = "may only be slow: raise --seconds, or give --timeout to make that a failure"
+    doubt = slow if activity.in_subject else "not inside a call"
     # A training script's crash says nothing about its masks, whether Python or a signal ends it.
     is_fault = stop.is_fault and not (contract == "train" and stop.has_died)
     gate = LAWS["call.returns"]

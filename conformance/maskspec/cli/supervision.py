@@ -10,18 +10,15 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Thread
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
-from maskspec.core.request import SECONDS
 from maskspec.reporting import progress
 from maskspec.reporting.progress import Activity
 from maskspec.runtime.processes import end_family, marked_environment
@@ -35,9 +32,8 @@ Job = Callable[[], Result]
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_EXIT = 10
-_LEAST_HANG_SECONDS = 20
-_HANG_FACTOR = 30
-"""A call hangs if it takes this many times what the calls before it would, grown to its size."""
+_LEAST_WAIT_SECONDS = 20
+"""Under a short `seconds`, this leaves the worker time to load, and to give its own report."""
 _START = "import sys; sys.path[:] = sys.argv[2:]; from maskspec.cli.supervision import work; work()"
 
 
@@ -55,13 +51,13 @@ class NoReport(Exception):
 class _Record:
     number: int = 0
     activity: Activity = field(default_factory=Activity)
-    expected_seconds: float = inf
 
 
 def supervised(
     job: Job[Result], seconds: float, timeout: float | None, show: Callable[[Activity], None]
 ) -> Result:
-    """`timeout` limits each call. A call is also stopped once it alone outlasts `seconds`.
+    """A call that outlasts `timeout` is at fault. One that alone outlasts `seconds` is stopped too,
+    but may only be slow.
 
     However it ends, no process that the job started is left running.
     """
@@ -115,11 +111,10 @@ def _wait_for_result(
         is_a_call = record.number > 0 and activity.in_subject
         if code is not None:
             raise NoReport(_death(code), activity, activity.in_subject, has_died=True)
-        if is_a_call and taken > (timeout or SECONDS):
-            raise NoReport(f"gave no answer in {timeout or SECONDS:g} s", activity)
-        if taken > max(seconds, _LEAST_HANG_SECONDS, timeout or 0):
-            hangs = is_a_call and taken > _HANG_FACTOR * record.expected_seconds
-            raise NoReport(f"gave no answer in {taken:.0f} s", activity, hangs)
+        if is_a_call and timeout and taken > timeout:
+            raise NoReport(f"gave no answer in {timeout:g} s", activity)
+        if taken > max(seconds, _LEAST_WAIT_SECONDS, timeout or 0):
+            raise NoReport(f"gave no answer in {taken:.0f} s", activity, is_fault=False)
         show(activity)
 
 
@@ -131,22 +126,12 @@ def _death(code: int) -> str:
 
 class _Recorder:
     def __init__(self, path: Path) -> None:
-        self._file, self._record, self._since = (
-            path.open("r+b", buffering=0),
-            _Record(),
-            monotonic(),
-        )
-        self._recent: deque[tuple[float, int]] = deque(maxlen=3)
+        self._file, self._number = path.open("r+b", buffering=0), 0
 
     def __call__(self, activity: Activity) -> None:
-        before, now = self._record, monotonic()
-        if before.number and before.activity.in_subject:
-            self._recent.append((now - self._since, max(before.activity.size, 1)))
-        grown = (taken * max(activity.size / size, 1) ** 2 for taken, size in self._recent)
-        expected = max(grown, default=inf)
-        self._record, self._since = _Record(before.number + 1, activity, expected), now
+        self._number += 1
         self._file.seek(0)
-        self._file.write(pickle.dumps(self._record))
+        self._file.write(pickle.dumps(_Record(self._number, activity)))
 
 
 def _end_without_parent(parent: int) -> None:
