@@ -10,7 +10,6 @@ from maskspec.checking.modules import Call, in_each_mode, modes_of
 from maskspec.checking.subject import call
 from maskspec.core import targets
 from maskspec.core.arrays import ARRAYS, Arrays
-from maskspec.foreign.child import Child
 from maskspec.runtime.modules import modules_of
 from maskspec_spec.cases import Layout, Subject
 from maskspec_spec.contract import Contract
@@ -79,7 +78,8 @@ def prepared(
     if roots := modules_of(fn):
         calling = in_each_mode(calling, roots)
     has_meta_device = kind == "torch" and "meta" in (devices or ["meta"])
-    return Subject(calling, not isinstance(fn, Child), has_meta_device), setup
+    shares_memory = not getattr(type(fn), "is_another_process", False)
+    return Subject(calling, shares_memory, has_meta_device), setup
 
 
 def _real_devices(asked: Sequence[str] | None, arrays: Arrays) -> list[str]:

@@ -32,6 +32,9 @@ _MOST_DEATHS = 20
 class Child:
     """Callable as a function of the contract, on lists. Close it to end the process."""
 
+    is_another_process = True
+    """Tells `check` that it shares no memory with us, and is told of every convention."""
+
     def __init__(
         self,
         command: str,

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from maskspec.reporting.report import Report
+from maskspec.reporting.results import RunResult
 from maskspec.reporting.text import tally_line
 from maskspec_spec.laws import LAWS
 
 
-def as_html(reports: Sequence[Report]) -> str:
+def as_html(reports: Sequence[RunResult]) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # Few runs need it.
+
     environment = Environment(
         loader=PackageLoader("maskspec.reporting", "."),
         autoescape=True,

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import zip_longest
 from typing import get_args
 
-from maskspec.reporting.report import LawResult, LawStatus, Picture, Report
+from maskspec.reporting.results import LawResult, LawStatus, Picture, RunResult
 
 
 def printable(text: str) -> str:
@@ -13,7 +13,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def as_text(report: Report) -> str:
+def as_text(report: RunResult) -> str:
     results = report.results.values()
     if report.failures:
         lead, *others = report.failures
@@ -50,7 +50,7 @@ def _by_reason(label: str, results: Iterable[LawResult], status: str) -> list[st
     return [_field(label, f"{', '.join(ids)}: {why}") for why, ids in laws.items()]
 
 
-def failure_lines(report: Report, result: LawResult) -> list[str]:
+def failure_lines(report: RunResult, result: LawResult) -> list[str]:
     lines = [f"FAIL  {result.law}   {result.summary}"]
     found = result.counterexample
     call = found.call if found else report.subject
@@ -65,7 +65,7 @@ def failure_lines(report: Report, result: LawResult) -> list[str]:
     return [*lines, _field("replay", report.replay)]
 
 
-def scored_lines(report: Report) -> list[str]:
+def scored_lines(report: RunResult) -> list[str]:
     if report.scored is None:
         return []
     lines = []
@@ -83,7 +83,7 @@ def scored_lines(report: Report) -> list[str]:
     return [*lines, *legend, _field("scored", str(report.scored))]
 
 
-def tally_line(report: Report) -> str:
+def tally_line(report: RunResult) -> str:
     counts = Counter(result.status for result in report.results.values())
     order = get_args(LawStatus)
     laws = ", ".join(f"{counts[s]} {s.replace('_', ' ')}" for s in order if counts[s]) or "no laws"
