@@ -79,6 +79,21 @@ def test_a_hint_explains_the_fault_and_never_hides_it():
     )
 
 
+def test_ids_that_are_never_scored_are_named():
+    right = twins.scores_an_image_placeholder(False)
+    assert "never_scored=[7, 49190]" in cause_of(right, "labels", vocabulary=49280)
+    assert "never_scored=[7, 49190]" in cause_of(right, "labels", never_scored=[7])
+
+
+def test_a_metric_that_is_undefined_without_targets_is_told_what_to_declare():
+    right, faulty = map(twins.a_metric_is_a_mean_of_means, (False, True))
+    assert "no_targets='any'" in cause_of(right, "loss", gradients=False)
+    assert "a training loss must give 0" in cause_of(FAULTS["NaN with no target"].fn, "loss")
+    assert cause_of(faulty, "loss", gradients=False) == ""
+    only_empty = judge(right, "loss", gradients=False, no_targets="any", max_length=1)
+    assert only_empty.status == "inconclusive"
+
+
 def test_a_module_is_left_as_it_was_found():
     module = twins.Attention()
     module.scale = torch.nn.Parameter(torch.ones(()))
@@ -181,6 +196,8 @@ def test_nonsense_is_a_failure(contract, result):
         ("cannot hold", off_by_one, "causal_mask", {"fill": -1e9, "dtypes": [torch.float16]}),
         ("window", reference.attention, "attention", {"window": 0}),
         ("devices asks for cuda:99", off_by_one, "causal_mask", {"devices": ["cuda:99"]}),
+        ("a list of ids", reference.labels, "labels", {"never_scored": 5}),
+        ("below vocabulary", reference.labels, "labels", {"never_scored": [9], "vocabulary": 9}),
         ("arrays", off_by_one, "causal_mask", {"arrays": "cupy"}),
     ],
 )

@@ -31,6 +31,15 @@ def test_replay_gives_the_same_report(cli):
     assert cli(*shlex.split(replay)[2:])[1].splitlines()[:-1] == first[:-1]
 
 
+def test_declarations_are_flags(cli):
+    words = "check maskspec.reference:labels --as labels --never-scored 7 --never-scored 9"
+    code, out, _ = cli(*words.split())
+    assert (code, words.partition("--as")[2] in out) == (1, True)
+    words = "check maskspec.reference:loss --as loss --no-targets any --max-length 3"
+    code, out, _ = cli(*words.split())
+    assert (code, "not run   loss.no-targets" in out) == (0, True)
+
+
 @pytest.mark.parametrize(
     ("mend", "line"),
     [

@@ -30,7 +30,7 @@ DECLARED = {
     "attention_mask": [*FORMS, *SIGHT, *RULES],
     "attention": [*FORMS, *SIGHT, *RULES, {"causal": True}, {"axes": "BLHD"}],
     "varlen_attention": [{"causal": False}, {"window_counts_self": False}],
-    "labels": LABELS,
+    "labels": [*LABELS, {"never_scored": [0, 5]}, {"never_scored": [2**21], "shifted": True}],
     "loss": LABELS,
     "shift_right": LABELS[1:],
 }

@@ -84,6 +84,14 @@ def drops_the_end_of_text(faulty):
     return lambda tokens, valid: tokens.where(pairs(valid) & ~((tokens == 128001) & faulty), -100)
 
 
+@twin("labels", "labels.ignored", never_scored=[49190, 7], vocabulary=49280)
+def scores_an_image_placeholder(faulty):
+    placeholders = torch.tensor([49190] if faulty else [49190, 7])
+    return lambda tokens, valid: tokens.where(
+        pairs(valid) & ~torch.isin(tokens, placeholders), -100
+    )
+
+
 @twin("position_ids", "positions.count", pad_side="anywhere")
 def counts_inner_pads(faulty):
     if faulty:
@@ -124,6 +132,19 @@ def loss_skips_one_id(faulty):
     return lambda logits, labels: reference.loss(
         logits, labels.masked_fill((labels == 50256) & faulty, -100)
     )
+
+
+@twin("loss", "loss.split", no_targets="any", gradients=False)
+def a_metric_is_a_mean_of_means(faulty):
+    def metric(logits, labels):
+        targets = next_labels(labels)
+        losses = F.cross_entropy(logits.double().mT, targets, reduction="none").sum(1)
+        counts = (targets != -100).sum(1)
+        if faulty:
+            return (losses / counts).nanmean()
+        return torch.tensor(losses.sum().item() / counts.sum().item())
+
+    return metric
 
 
 def smoothed_loss(shifts):

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from maskspec_reference.arguments import check_optional_tensors, check_tensors, is_eager
 from maskspec_reference.masks import apply_mask
 from maskspec_spec import shapes
+from maskspec_spec.conventions import check_never_scored
 from maskspec_spec.errors import SetupError, check_axes, check_count
 
 
@@ -107,11 +108,13 @@ def labels(
     *,
     shifted: bool = False,
     ignore_index: int = -100,
+    never_scored: Sequence[int] = (),
 ) -> Tensor:
     """Each scored target, and `ignore_index` elsewhere, as (B, T).
 
     Only `valid` says what is a pad: `pad_value` is not read, since EOS often shares its id. A token
     is a target only where `loss_mask` is True, and after its row's first `prompt_len` real tokens.
+    No id in `never_scored` is one.
     """
     check_tensors(tokens=tokens, valid=valid)
     check_optional_tensors(segment_ids=segment_ids, loss_mask=loss_mask, prompt_len=prompt_len)
@@ -120,6 +123,7 @@ def labels(
     shapes.check_loss_mask(tokens.shape, loss_mask)
     shapes.check_pad_value(pad_value)
     shapes.check_label_convention(shifted, ignore_index)
+    check_never_scored(never_scored)
     shapes.check_prompt_len(tokens.shape[0], prompt_len)
     _check_holds(tokens, "ignore_index", ignore_index)
     if not tokens.shape[1]:
@@ -129,6 +133,9 @@ def labels(
         if is_eager(prompt_len) and prompt_len.is_cpu and min(prompt_len.tolist(), default=0) < 0:
             raise SetupError(f"prompt_len must be at least 0, not {int(prompt_len.min())}")
         scored = scored & (valid.cumsum(1)[:, 1:] > prompt_len[:, None])
+    for unscored in never_scored:
+        _check_holds(tokens, "never_scored", unscored)
+        scored = scored & (tokens[:, 1:] != unscored)
     scored = pad(scored, (0, 1) if shifted else (1, 0))
     return torch.where(scored, tokens.roll(-1, 1) if shifted else tokens, ignore_index)
 

@@ -34,6 +34,8 @@ class Contract:
     shapes: Callable[[Case], Shapes] | None
     """The name and shape of each result. None for any number of 1-D results."""
     answers: "Callable[[Trial], Sequence[Answer]]" = lambda trial: [*map(Answer, trial.expected)]
+    admits: Callable[[Case, Options], bool] = lambda case, options: True
+    """False for a case that the subject's declarations rule out. It is not called on that."""
     optional: tuple[str, ...] = ()
     conventions: tuple[str, ...] = ()
     """The options that the oracle takes."""

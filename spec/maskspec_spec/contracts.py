@@ -7,7 +7,9 @@ import numpy as np
 from maskspec_spec import oracle
 from maskspec_spec.cases import Case
 from maskspec_spec.contract import CONTRACTS, Answer, Contract, Shapes, contract_named, register
+from maskspec_spec.conventions import Options
 from maskspec_spec.floats import epsilon
+from maskspec_spec.oracle.losses import step_targets
 from maskspec_spec.oracle.masks import visible_in
 from maskspec_spec.sight import expected_sight, mask_values
 from maskspec_spec.trial import Trial
@@ -88,6 +90,13 @@ def _label_answers(trial: Trial) -> list[Answer]:
 
 def _loss_answers(trial: Trial) -> list[Answer]:
     return [Answer(trial.expected[0], True, trial.tolerance * (float(trial.expected[0]) + 0.1))]
+
+
+def _is_defined(case: Case, options: Options) -> bool:
+    if options.no_targets == "zero":
+        return True
+    targets = step_targets(case["labels"], options.shifted, options.ignore_index, case["loss_mask"])
+    return bool((targets != options.ignore_index).any())
 
 
 register(
@@ -193,7 +202,7 @@ register(
         "(B, T): each scored target, and `ignore_index` elsewhere",
         required=("tokens", "valid"),
         optional=("pad_value", "segment_ids", "loss_mask", "prompt_len"),
-        conventions=LABELS,
+        conventions=(*LABELS, "never_scored"),
         limits=("pad_side", "vocabulary", "pad_value"),
         lengths=_steps("tokens"),
         shapes=_like("tokens", "labels"),
@@ -214,7 +223,8 @@ register(
         required=("logits", "labels"),
         optional=("total_targets", "loss_mask"),
         conventions=LABELS,
-        limits=("exact", "vocabulary", "gradients"),
+        limits=("exact", "no_targets", "vocabulary", "gradients"),
+        admits=_is_defined,
         lengths=_steps("labels"),
         shapes=lambda case: {"loss": ()},
         answers=_loss_answers,

@@ -59,6 +59,12 @@ class Options:
         False, "False: labels line up with tokens; True: labels[t] is the target of step t"
     )
     ignore_index: int = _option(-100, "the label that is not scored")
+    never_scored: Sequence[int] = _option(
+        (), "ids that are inputs and never targets, such as image placeholders"
+    )
+    no_targets: Literal["zero", "any"] = _option(
+        "zero", "zero: a loss with no targets is 0; any: it is undefined, and is not asked for"
+    )
     pad_side: PadSide = _option(
         "any", "any (at either end), right, left, none, or anywhere (inside a row too)"
     )
@@ -95,6 +101,8 @@ class Options:
         check_choice("axes", self.axes, HEAD_AXES)
         check_choice("causal", self.causal, (True, False, None))
         check_choice("empty_rows", self.empty_rows, ("zero", "any"))
+        check_choice("no_targets", self.no_targets, ("zero", "any"))
+        check_never_scored(self.never_scored)
         check_choice("pad_side", self.pad_side, PAD_SIDES)
         for name in ("window_counts_self", "shifted", "gradients", "exact", "grouped_heads"):
             check_choice(name, getattr(self, name), (True, False))
@@ -108,6 +116,8 @@ class Options:
         for name, bound in (least | {"max_length": self.min_length or 1}).items():
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), bound)
+        if self.vocabulary and max(self.never_scored, default=0) >= self.vocabulary:
+            raise SetupError(f"never_scored must hold ids below vocabulary={self.vocabulary}")
         if self.key_heads and self.heads and self.heads % self.key_heads:
             raise SetupError(f"key_heads={self.key_heads} must divide heads={self.heads}")
         if self.key_heads and not self.grouped_heads:
@@ -139,6 +149,13 @@ def check_form(form: Form, fill: Fill = NEGATIVE_INFINITY) -> None:
         raise SetupError(f"fill must be -inf, 'min' or a negative number, not {fill!r}")
     if form != "additive":
         raise SetupError(f"fill contradicts form={form!r}: only an additive mask has a fill")
+
+
+def check_never_scored(ids: Sequence[int]) -> None:
+    if not isinstance(ids, list | tuple):
+        raise SetupError(f"never_scored must be a list of ids, not {ids!r}")
+    for each in ids:
+        check_count("each of never_scored", each)
 
 
 def check_sight(

@@ -143,7 +143,7 @@ class NoEvidence(Exception):
 
 
 class Refused(NoEvidence):
-    """An adapter says that its subject does not take this input, which is then left out."""
+    """An adapter or a declaration says that the subject does not take this input."""
 
 
 class Unsure(NoEvidence):

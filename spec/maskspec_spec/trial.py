@@ -12,7 +12,7 @@ from maskspec_spec.cases import Case, Outcome, Subject
 from maskspec_spec.contract import Contract
 from maskspec_spec.conventions import Options
 from maskspec_spec.floats import Array, carrier
-from maskspec_spec.law import Violation, require
+from maskspec_spec.law import Refused, Violation, require
 from maskspec_spec.tolerance import softmax_error
 
 LONGEST_REPEATED = 70
@@ -33,6 +33,8 @@ class Trial:
 
     @cached_property
     def outcome(self) -> Outcome:
+        if not self.contract.admits(self.case, self.options):
+            raise Refused("needs a case that its declarations rule out")
         return self.subject.call(self.case, None)
 
     @cached_property

@@ -108,6 +108,16 @@ def collate(pick: Pick, setup: Setup) -> Case:
 _PROMPTS: Edge = {"completion": (2, 0, 4, 3), "prompt_len": (2, 1, 0, 3), "loss_mask": "completion"}
 
 
+def _each_never_scored(setup: Setup) -> list[Edge]:
+    plain = {**PADDINGS[0], **giving(), "length": 4, "cuts": 0, "cut every": 0, "prompt_len": 0}
+    mixed = {**PADDINGS[5], "with *": True, "length": 9, "cuts": 1, "prompt_len": 1}
+    return [
+        {**edge, "loss_mask": "all", "placeholders": 1, "placeholder": placeholder}
+        for placeholder in setup.options.never_scored
+        for edge in (plain, mixed, {**mixed, **giving(), "length": 130})
+    ]
+
+
 @recipe(
     "labels",
     *_without("with valid"),
@@ -120,10 +130,15 @@ _PROMPTS: Edge = {"completion": (2, 0, 4, 3), "prompt_len": (2, 1, 0, 3), "loss_
     *grid({**PADDINGS[5], "with *": True, "length": 9, "prompt_len": 1}, loss_mask=LOSS_MASKS),
     *grid({**UNEVEN, **giving("prompt_len"), "length": 6}, prompt_len=(0, 1, 5, LONGEST)),
     {**UNEVEN, **giving("prompt_len"), "length": LONGEST, "prompt_len": (300, 1030)},
+    fitted=_each_never_scored,
 )
 def labels(pick: Pick, setup: Setup) -> Case:
     batch = batches.padded(pick, setup.options, _pad_id(pick, setup), collisions=True)
     inputs: dict[str, Any] = {"tokens": batch.tokens, "valid": batch.valid}
+    if never_scored := setup.options.never_scored:
+        placeholder = pick.choice("placeholder", never_scored)
+        if pick.integer("placeholders", 0, 0, 1):  # Only on edges of their own: they hide targets.
+            batch.tokens[batch.valid & (np.arange(batch.valid.shape[1]) % 3 == 1)] = placeholder
     if (ignored := setup.options.ignore_index) >= 0:
         batch.tokens[batch.valid & (batch.tokens == ignored)] = 1 + (ignored == 1)
     if setup.passes(pick, "pad_value"):

@@ -1,6 +1,7 @@
 """After a failure: the declaration under which the subject would pass, or the slip it matches."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
@@ -41,11 +42,17 @@ _MEANINGS: dict[tuple[str, Any], str] = {
     ("shifted", True): "labels are already shifted",
     ("ignore_index", -1): "it ignores the label -1",
     ("ignore_index", -100): "it ignores the label -100",
+    ("no_targets", "any"): "it is undefined without targets, which only a metric may be: "
+    "a training loss must give 0",
     ("pad_value", -1): "its pad id is -1",
     ("gradients", False): "it has no backward pass",
     ("axes", "BHLD"): "heads come before steps",
     ("axes", "BLHD"): "steps come before heads, as in FlashAttention and JAX",
     ("exact", False): "it masks the right cells, but has another scale, bias, cap or smoothing",
+}
+_MEANINGS_OF_ANY_VALUE = {
+    "fill": "a finite fill, which a large score beats",
+    "never_scored": "no such id is a target, which suits a placeholder, but never an end of text",
 }
 
 
@@ -64,9 +71,7 @@ def cause_of(request: Request, setup: Setup, failure: Evidence) -> str | None:
             continue
         if _passes_small_cases(request, failure, setup, options):
             keywords = ", ".join(f"{name}={value!r}" for name, value in changes)
-            meanings = (
-                _MEANINGS.get(c, "a finite fill, which a large score beats") for c in changes
-            )
+            meanings = map(_meaning, changes)
             return f"it fits {keywords} ({'; '.join(meanings)}): declare that, if it is meant"
     if setup.options.axes == "BHLD" and "axes" in trial.contract.options:
         for align in ("bottom_right", "top_left", "square"):
@@ -75,6 +80,11 @@ def cause_of(request: Request, setup: Setup, failure: Evidence) -> str | None:
                 rest = f"it then holds under align={align!r}, empty rows aside"
                 return f"it fits axes='BLHD' ({_MEANINGS['axes', 'BLHD']}): declare that; {rest}"
     return _slip(trial)
+
+
+def _meaning(change: tuple[str, Any]) -> str:
+    listed = (text for known, text in _MEANINGS.items() if known == change)
+    return next(listed, None) or _MEANINGS_OF_ANY_VALUE[change[0]]
 
 
 def _candidates(
@@ -95,6 +105,8 @@ def _candidates(
         allowed -= {"gradients"}
     if "fill" in contract.limits:  # It makes no fill: it is given masks that have one.
         allowed -= {"fill"}
+    if contract.admits(violation.case or trial.case, replace(setup.options, no_targets="any")):
+        allowed -= {"no_targets"}
     changes = [c for c in _MEANINGS if c[0] in allowed and getattr(setup.options, c[0]) != c[1]]
     if not isinstance(violation, Raised):  # A wrong answer is no refusal.
         changes = [change for change in changes if change != ("align", "square")]
@@ -102,10 +114,24 @@ def _candidates(
         lowest = float(comparison.received.min())
         if -1e38 < lowest < -1 and lowest != setup.options.fill:
             changes.append(("fill", lowest))
+    if "never_scored" in allowed and (dropped := _ids_never_scored(trial)):
+        changes.append(("never_scored", sorted({*setup.options.never_scored, *dropped})))
     yield from ((change,) for change in changes)
     for first, second in combinations(changes, 2):
         if first[0] != second[0]:
             yield first, second
+
+
+def _ids_never_scored(trial: Trial) -> list[int]:
+    """Of the ids that a subject treats apart, those that it ignores where they are targets."""
+    options, ignored = trial.options, []
+    for special in set(options.special_ids) - {options.pad_value}:
+        with suppress(Violation, NoEvidence):
+            filled = trial.but(tokens=np.full_like(trial.case["tokens"], special))
+            labels = filled.result[filled.expected[0] == special]
+            if labels.size and (labels == options.ignore_index).all():
+                ignored.append(special)
+    return ignored
 
 
 def _lacks_a_backward_pass(trial: Trial, violation: Violation) -> bool:

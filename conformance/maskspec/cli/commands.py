@@ -58,6 +58,8 @@ def _declaration(name: str) -> Decorator:
         details = {"type": _fill, "metavar": "FILL"}
     elif name == "see":
         details = {"metavar": "RULE"}
+    elif name == "never_scored":
+        details = {"type": int, "multiple": True, "metavar": "ID"}
     elif name == "pad_value":
         details = {
             "type": lambda text: float(text) if text == "nan" else int(text),

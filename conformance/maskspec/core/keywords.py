@@ -42,6 +42,8 @@ class Conventions(TypedDict, total=False):
     empty_rows: Literal["zero", "any"]
     shifted: bool
     ignore_index: int
+    never_scored: Sequence[int]
+    no_targets: Literal["zero", "any"]
     pad_side: PadSide
     min_length: int | None
     max_length: int | None

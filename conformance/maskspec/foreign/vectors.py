@@ -28,6 +28,7 @@ _OTHER_CONVENTIONS: list[dict[str, Any]] = [
     {"window_counts_self": False},
     {"shifted": True},
     {"ignore_index": -1},
+    {"never_scored": [3, 5]},
     {"axes": "BLHD"},
     {"see": lambda query, key: (key <= query) & ((key == 0) | (query - key < 2))},
 ]

@@ -45,8 +45,10 @@ def _table(see: SightRule, options: Options, inputs: Mapping[str, Any]) -> Array
 
 def line(contract: Contract, options: Options, inputs: Mapping[str, Any], **more: Any) -> str:
     convention = {name: getattr(options, name) for name in contract.conventions}
-    # A reader that knows neither of these meets them only where they are in force.
+    # A reader that knows none of these meets them only where they are in force.
     see, axes = convention.pop("see", None), convention.pop("axes", "BHLD")
+    if not options.never_scored:
+        convention.pop("never_scored", None)
     if axes != "BHLD":
         convention["axes"] = axes
     if see and "mask" not in inputs:

@@ -33,7 +33,7 @@ def the_rest_is_ignored(trial: Trial) -> None:
     """Every other label is `ignore_index`. Unless labels are shifted, column 0 is not judged.
 
     A first token must not be predicted from a pad, or from the document before it. A model that is
-    scored on its prompts learns to write them.
+    scored on its prompts learns to write them, and so it does the placeholders in `never_scored`.
     """
     _, scored = _targets(trial)
     judged = ~scored & ((np.arange(scored.shape[1]) > 0) | trial.options.shifted)

@@ -100,8 +100,10 @@ def _not_scored(row: int, step: int, targets: Array) -> Violation:
 def nothing_to_score_is_zero(trial: Trial) -> None:
     """A loss with no targets is 0.
 
-    The mean of nothing is NaN, and one such batch spoils every weight.
+    The mean of nothing is NaN, and one such batch spoils every weight. A metric, which trains
+    nothing, may declare `no_targets="any"`.
     """
+    require(trial.options.no_targets == "zero", "no_targets is any")
     trial.require_exact()
     require(not _targets(trial)[1].any(), "every case has a target")
     expect_equal(trial.result, 0, "with no target, the loss is {got}")

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from maskspec_spec import shapes
+from maskspec_spec.conventions import check_never_scored
 from maskspec_spec.errors import SetupError, check_axes, check_count
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.oracle.masks import apply_mask, optional
@@ -70,15 +71,19 @@ def labels(
     *,
     shifted: bool = False,
     ignore_index: int = -100,
+    never_scored: Sequence[int] = (),
 ) -> Array:
     """Each scored target, and `ignore_index` elsewhere. Only `valid` says what is a pad.
 
     A token is a target only where `loss_mask` is True, and after its row's first `prompt_len`.
+    No id in `never_scored` is one.
     """
     _, targets, scored = shift(tokens, valid=valid, segment_ids=segment_ids)
     loss_mask, prompt_len = optional(loss_mask), optional(prompt_len)
     shapes.check_loss_mask(np.shape(tokens), loss_mask)
     shapes.check_prompt_len(len(scored), prompt_len)
+    check_never_scored(never_scored)
+    scored &= ~np.isin(targets, never_scored)
     if loss_mask is not None:
         scored &= loss_mask[:, 1:]
     if prompt_len is not None:
