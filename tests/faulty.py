@@ -273,6 +273,7 @@ kernel(
     "mask.sees-the-rest",
     2,
     lambda q, k, v: right.attention(q, k, v, align="top_left"),
+    align="bottom_right",
 )
 kernel(
     "mask added",

@@ -139,8 +139,9 @@ def test_an_ambient_autocast_is_no_fault():
 
 
 def test_a_parameter_that_is_never_given_is_named():
-    report = judge(lambda n, attention_mask=None: reference.causal_mask(n), "causal_mask")
-    assert "never given, so left at their defaults: attention_mask" in str(report)
+    report = judge(lambda n, scale=None, use_mask=True: reference.causal_mask(n), "causal_mask")
+    assert report.status == "pass"
+    assert "never given, so left at their defaults: scale, use_mask" in str(report)
 
 
 def test_waivers():

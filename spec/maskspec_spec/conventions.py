@@ -31,7 +31,7 @@ def _option(default: Any, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class Options:
-    """Conventions first, then limits. Each is declared, never guessed."""
+    """Conventions first, then limits."""
 
     form: Form = _option(
         "additive", "additive (0 is visible), keep (True or 1 is visible) or block (it is hidden)"
@@ -44,7 +44,9 @@ class Options:
     )
     diagonal: int = _option(0, "0: a query sees itself; -1: strictly earlier keys only")
     align: Align = _option(
-        "bottom_right", "bottom_right (as a cache needs), top_left, or square (equal lengths only)"
+        "bottom_right",
+        "bottom_right (as a cache needs), top_left, or square (equal lengths only); "
+        "left out, `attention` may keep to either corner",
     )
     window_counts_self: bool = _option(True, "a window of w shows w tokens; False: w + 1")
     see: SightRule | None = _option(None, "a rule(query, key) that replaces the causal rule")

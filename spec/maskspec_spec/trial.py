@@ -64,6 +64,8 @@ class Trial:
 
     def _looks_causal(self) -> bool | None:
         """By whether early queries take from late values. None if this case cannot tell."""
+        if len(set(self.contract.lengths(self.case))) > 1:
+            return None
         q, zeros = np.zeros_like(self.case["q"]), np.zeros_like(self.case["v"])
         late = zeros + (np.arange(self.size) >= self.size // 2)[:, None]
         probe = replace(self.case.but(q=q, k=zeros, v=late), either=False)

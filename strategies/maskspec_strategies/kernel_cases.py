@@ -136,7 +136,8 @@ def attention(pick: Pick, setup: Setup) -> Case:
     masked = setup.passes(pick, "mask")
     # Unless `causal` is declared, what a subject does without its mask is open: see Case.either.
     either = "mask" in setup.takes and not masked and options.causal is None and not options.see
-    rows, q_len, kv_len, inputs, withheld = sight_inputs(pick, setup, square=either)
+    square = either and not setup.declares_align
+    rows, q_len, kv_len, inputs, withheld = sight_inputs(pick, setup, square)
     rows = rows or batches.row_count(pick)
     details = {"withheld": withheld, "either": either, "axes": options.axes}
     case = _kernel_case(pick, setup, rows, (q_len, kv_len, inputs), **details)
@@ -144,7 +145,7 @@ def attention(pick: Pick, setup: Setup) -> Case:
         return case
     dtypes = dict(case.dtypes)
     if options.form == "additive":
-        is_narrow = dtypes["q"] == "float64" and pick.flag("narrow mask")
+        is_narrow = setup.narrow_masks and dtypes["q"] == "float64" and pick.flag("narrow mask")
         dtypes["mask"] = "float32" if is_narrow else dtypes["q"]
     visible = _given_mask(pick, options, rows, q_len, kv_len)
     mask = written(visible, options, dtypes.get("mask", "bool"))

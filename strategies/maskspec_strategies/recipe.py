@@ -27,6 +27,9 @@ class Setup:
     layouts: Sequence[Layout] = LAYOUTS
     gradients: bool = True
     modes: Sequence[str | None] = (None,)
+    declares_align: bool = False
+    narrow_masks: bool = True
+    """Whether float64 queries may come with a float32 mask. SDPA's `attn_mask` may not."""
 
     def passes(self, pick: Pick, name: str, verb: str = "with") -> bool:
         """Whether this case passes an optional input. One with a default is sometimes left out."""

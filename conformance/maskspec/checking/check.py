@@ -9,11 +9,14 @@ from typing_extensions import Unpack
 
 from maskspec.checking.counterexamples import counterexamples
 from maskspec.checking.judge import gaps_left_by_crashes, judge_for, with_gate
+from maskspec.checking.mask_parameters import namings
 from maskspec.checking.modules import left_as_found
+from maskspec.checking.readings import best_fitting
 from maskspec.checking.special_ids import special_ids
 from maskspec.checking.subject_setup import names_of, prepared
 from maskspec.core import engine, targets
 from maskspec.core.arrays import Arrays, dtype_name
+from maskspec.core.findings import Evidence
 from maskspec.core.keywords import ContractName, Conventions, Mode
 from maskspec.core.request import Request, one_at_a_time
 from maskspec.reporting.report import Report
@@ -77,9 +80,14 @@ def check(
         "layouts": names_of("layouts", layouts, str),
         "modes": names_of("modes", modes, str),
     }
-    subject, setup = prepared(fn, found, options, **limits)
-    build, edges = recipe_for(contract, setup)
+    readings = [
+        prepared(fn, found, options, names, "align" in convention, **limits)
+        for names in namings(fn, found)
+    ]
     with random_state_kept(), left_as_found(fn), np.errstate(all="ignore"):
+        reading = best_fitting(request, readings)
+        subject, setup = reading.subject, reading.setup
+        build, edges = recipe_for(contract, setup)
         if "vocabulary" in found.options:
             # A few small cases, in which the subject is watched for the ids that it compares with.
             with_ids = [edge for edge in edges if "ids" in edge][:24:4] or edges[8:32:4]
@@ -94,7 +102,7 @@ def check(
         evidence = engine.search(drawn, with_gate(request), judge)
         shown = counterexamples(request, subject, setup, evidence)
     judged = {tuple(each.case.items()): each.size for each in evidence if each.case and each.law}
-    notes = []
+    notes = list(reading.notes)
     if coarser := sorted({each.condition for each in evidence} - {""}):
         notes.append(
             f"it rounds to {' and '.join(coarser)}, so values were compared at that precision"
@@ -104,13 +112,13 @@ def check(
     is_declared = options.causal is not None or options.see
     if setup.takes.get("mask", NO_DEFAULT) is not NO_DEFAULT and not is_declared:
         notes.append("without its mask it may be causal or two-way: declare causal to pin that")
-    if unused := targets.unused_parameters(fn, len(found.required), setup.takes):
-        notes.append(f"never given, so left at their defaults: {', '.join(unused)}")
     if found.differentiable and not setup.gradients:
         notes.append("not tried: gradients, which need torch arrays and gradients=True")
+    held = {each.law for each in evidence if each.outcome == "held"}
+    doubts = [Evidence(law, "unsure", reading.doubt) for law in held if reading.doubt]
     words = target or list(filter(None, [None if options.see else targets.target_of(fn)]))
     return request.answer(
-        [*evidence, *gaps_left_by_crashes(request, setup, evidence)],
+        [*evidence, *gaps_left_by_crashes(request, setup, evidence), *doubts],
         shown,
         declared={**convention, **limits, "examples": examples},
         command=words and ["check", *words, "--as", contract],

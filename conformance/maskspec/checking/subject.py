@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from maskspec.checking.block_masks import as_flex_attention_applies, is_block_mask
+from maskspec.checking.mask_parameters import Names, in_its_own_terms
 from maskspec.core import arrays as boundary
 from maskspec.core.arrays import Arrays, is_tensor, to_numpy
 from maskspec.core.targets import describe_error, name_of
@@ -28,8 +29,9 @@ def call(
     arrays: Arrays,
     case: Case,
     reusing: Outcome | None,
+    names: Names | None = None,
 ) -> Outcome:
-    given = case.arguments
+    given = in_its_own_terms(case.arguments, names or {})
     progress.announce(_described(fn, case, given), contract.size(case))
     with _autograd(arrays, case):
         arguments = {n: _native(contract, arrays, case, n, value) for n, value in given.items()}

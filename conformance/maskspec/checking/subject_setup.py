@@ -6,7 +6,9 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+from maskspec.checking.mask_parameters import Names, doubt_about, how_given, taking_our_names
 from maskspec.checking.modules import Call, in_each_mode, modes_of
+from maskspec.checking.readings import Reading
 from maskspec.checking.subject import call
 from maskspec.core import targets
 from maskspec.core.arrays import ARRAYS, Arrays
@@ -37,17 +39,21 @@ def prepared(
     fn: Callable[..., object],
     contract: Contract,
     options: Options,
+    names: Names,
+    declares_align: bool,
     arrays: Arrays | None,
     dtypes: Sequence[str] | None,
     devices: Sequence[str] | None,
     layouts: Sequence[Layout] | None,
     modes: Sequence[str] | None,
-) -> tuple[Subject, Setup]:
+) -> Reading:
     kind: Any = arrays or contract.arrays
     check_choice("arrays", kind, ARRAYS)
     if kind == "jax" and not find_spec("jax"):
         raise SetupError("arrays='jax' needs JAX: pip install jax")
-    takes = targets.optional_inputs(fn, contract.required, contract.optional)
+    ours = {names.get(name, name): name for name in contract.optional}
+    named = targets.optional_inputs(fn, contract.required, tuple(ours))
+    takes = {ours[name]: default for name, default in named.items()}
     if kind != "torch" and takes.get("device", NO_DEFAULT) is not NO_DEFAULT:
         del takes["device"]
 
@@ -73,13 +79,18 @@ def prepared(
         layouts or (LAYOUTS if kind in ("torch", "numpy") else LAYOUTS[:1]),
         gradients=options.gradients and kind == "torch",
         modes=modes_of(fn, modes),
+        declares_align=declares_align,
+        narrow_masks="mask" not in names,
     )
-    calling: Call = partial(call, fn, contract, kind)
+    calling: Call = partial(call, taking_our_names(fn, names), contract, kind, names=names)
     if roots := modules_of(fn):
         calling = in_each_mode(calling, roots)
     has_meta_device = kind == "torch" and "meta" in (devices or ["meta"])
     shares_memory = not getattr(type(fn), "is_another_process", False)
-    return Subject(calling, shares_memory, has_meta_device), setup
+    subject = Subject(calling, shares_memory, has_meta_device)
+    unused = targets.unused_parameters(fn, len(contract.required), named)
+    notes = [f"never given, so left at their defaults: {', '.join(unused)}"] if unused else []
+    return Reading(subject, setup, (*how_given(names), *notes), doubt_about(fn, contract, unused))
 
 
 def _real_devices(asked: Sequence[str] | None, arrays: Arrays) -> list[str]:
