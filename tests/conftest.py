@@ -16,7 +16,6 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=1, help="run the catalogues on this many seeds")
-    parser.addoption("--as-large", action="store_true", help="audit every model as a large one")
     parser.addoption("--require-cuda", action="store_true", help="fail without a CUDA device")
 
 
@@ -32,22 +31,6 @@ def pytest_generate_tests(metafunc):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         (pytest.fail if item.config.getoption("require_cuda") else pytest.skip)("no CUDA device")
-
-
-@pytest.fixture
-def as_large(monkeypatch):
-    """Audit a tiny model by the plan of a large one, with every operation skipped that can be."""
-    from maskspec.leakage.subject import Model
-
-    monkeypatch.setattr(Model, "size", property(lambda model: 10**8 * len(model.isolation.weights)))
-    monkeypatch.setattr("maskspec.taint.dry_run._LEAST_WORK", 1)
-    monkeypatch.setattr("maskspec.taint.dry_run._LEAST_CELLS", 1)
-
-
-@pytest.fixture(autouse=True)
-def as_large_if_asked(request):
-    if request.config.getoption("as_large"):
-        request.getfixturevalue("as_large")
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from maskspec.runtime.bounds import indices_checked
+from maskspec.runtime.bounds import OutOfRange, indices_checked
 
 TABLE = torch.arange(12.0).reshape(3, 4)
 ROW, COLUMN = TABLE[:1], TABLE[:, :1]
@@ -39,7 +39,7 @@ def test_an_index_is_refused_just_where_a_cpu_refuses_it(name, mode):
         try:
             expected = operation(index)
         except (IndexError, RuntimeError):
-            with mode(), indices_checked(), pytest.raises(IndexError, match=r"entries, in \w+"):
+            with mode(), indices_checked(), pytest.raises(OutOfRange, match=r"entries, in \w+"):
                 operation(index)
         else:
             with mode(), indices_checked():
@@ -49,7 +49,7 @@ def test_an_index_is_refused_just_where_a_cpu_refuses_it(name, mode):
 def test_one_hot_is_checked_whole():
     with torch.inference_mode(), indices_checked():
         assert F.one_hot(torch.tensor([2])).tolist() == [[0, 0, 1]]
-        with pytest.raises(IndexError, match="3 entries, in one_hot"):
+        with pytest.raises(OutOfRange, match="3 entries, in one_hot"):
             F.one_hot(torch.tensor([3]), 3)
 
 

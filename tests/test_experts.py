@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from maskspec.leakage.stepwise import separating_edits
 from torch import nn
 
 from maskspec import audit, ids
 from maskspec.leakage import stepwise
-from maskspec.leakage.stepwise import separating_edits
 
 WIDTH = 16
 

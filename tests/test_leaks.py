@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from maskspec import audit, ids
-from models import LEAKY
+from models import LEAKY, with_ballast
 
 TRUE_LINES = {
     "self.layers(": ["no mask"],
@@ -66,6 +66,15 @@ def test_leak_is_caught_and_located(name, seed):
     text = next((text for text, names in TRUE_LINES.items() if name in names), IN_ATTENTION)
     assert text in source_of(details) or name in MISSED
     assert "crosses" in details or name == "pads overwritten"  # That one has no module.
+
+
+@pytest.mark.parametrize("name", LEAKY)
+def test_leak_is_caught_at_a_large_size(name, seed, monkeypatch):
+    monkeypatch.setattr("maskspec.leakage.counterexamples._ATTEMPTS", 0)
+    law, build = LEAKY[name]
+    torch.manual_seed(seed)
+    report = audit(**with_ballast(build()), laws=[law], seed=seed, raises=False)
+    assert report.results[law].status == "failed"
 
 
 @pytest.mark.parametrize("start", [0, 1])

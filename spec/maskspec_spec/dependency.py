@@ -1,4 +1,4 @@
-"""Which output may read which input. Edits, proofs and pictures all derive from it."""
+"""Which output may read which input. Perturbations, proofs and pictures all derive from it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -29,9 +29,11 @@ class Interface:
     """The same for its cached form. None if it has none."""
     pad_side: PadSide = "any"
     pinned: Sequence[int] | None = None
-    """The only lengths that may be called."""
+    """The only lengths to run, but for a row without its pads."""
     clock: str | None = None
     """The stream whose equal values make several steps one event."""
+    valid_as: Collection[str] = ()
+    """Other names for `valid` among `takes` and `step_takes`, such as `attention_mask`."""
     ungiven: Collection[str] = ()
     """Streams that the model is not given, as a clock need not be."""
     equal_axes: bool = False
@@ -57,8 +59,15 @@ class Interface:
 
     @property
     def padded_axes(self) -> list[str]:
-        axes = [axis for axis in (TIME, *self.other_axes) if valid_name(axis) in self.takes]
-        return axes if self.pad_side != "none" else []
+        return self._told_of_pads(self.takes) if self.pad_side != "none" else []
+
+    @property
+    def step_takes_pads(self) -> bool:
+        return set(self.padded_axes) <= set(self._told_of_pads(self.step_takes or ()))
+
+    def _told_of_pads(self, takes: Collection[str]) -> list[str]:
+        names = {"valid" if name in self.valid_as else name for name in takes}
+        return [axis for axis in (TIME, *self.other_axes) if valid_name(axis) in names]
 
     @property
     def example_shape(self) -> tuple[int, int | None] | None:
@@ -77,5 +86,7 @@ class Interface:
         return np.arange(width) if self.align == "start" else np.arange(length - width, length)
 
     def allows(self, length: int) -> bool:
-        is_callable = length > self.lag and (self.pinned is None or length in self.pinned)
-        return is_callable and (self.width_at is None or bool(self.width_at(length)))
+        return (self.pinned is None or length in self.pinned) and self.has_an_output(length)
+
+    def has_an_output(self, length: int) -> bool:
+        return length > self.lag and (self.width_at is None or bool(self.width_at(length)))

@@ -49,7 +49,7 @@ class Law(Generic[Judge]):
     provable_part: str = ""
     """Which part of the law that is, if the law demands more."""
     by_cuts: bool = False
-    """Whether it makes one edit for each of a case's cuts."""
+    """Whether it makes one perturbation for each of a case's cuts."""
     needs_one_case: bool = False
     """Whether one experiment that holds settles it. Its experiments `must_move`."""
     judges_updates: bool = False

@@ -24,9 +24,9 @@ class Experiment:
     second: Batch
     judged: Bools
     change: str = ""
-    """How the second call differs. Empty if it differs in stream values alone: an edit."""
+    """How the second call differs. Empty if it differs in stream values alone: a perturbation."""
     culprit: str = ""
-    """For an edit, what its cells are to the judged outputs."""
+    """For a perturbation, what its cells are to the judged outputs."""
     moved: Array | None = None
     """For each column, how many columns earlier it lies in the second call."""
     reversed_rows: bool = False
@@ -64,7 +64,7 @@ class ModelCase:
     single_steps: int = 3
     """How many steps a cache is to take one at a time."""
     brief: bool = False
-    """Calls are costly, so a law makes each kind of change once, and several in one call."""
+    """Whether a law makes each kind of change only once, and several in one call."""
     scored: Bools | None = None
     """If only some (B, width) outputs are trained on, which."""
 
@@ -131,6 +131,16 @@ class ModelCase:
                 rises += np.diff(np.unique(ends)).tolist()
         return int(np.gcd.reduce(rises)) or -(-self.batch.length // len(self.columns))
 
+    @cached_property
+    def cut_off(self) -> Bools:
+        """The output columns that a rule would let read more, if the row went on."""
+        found = np.zeros(len(self.columns), bool)
+        for name, stream in self.interface.streams.items():
+            if stream.has_rule and stream.axis == TIME:
+                longer = rule_matrix(name, stream, len(self.columns), self.batch.length + 1)
+                found |= longer[:, -1]
+        return found & ~found.all()
+
     def in_row(self, row: int) -> Bools:
         """True for one row, as (B, 1)."""
         return np.asarray(np.arange(len(self.batch.valid))[:, None] == row)
@@ -191,7 +201,7 @@ class ModelCase:
         first, after = _runs(self.batch.segment_ids, self.output_steps)
         return self.readable(first, after - 1)
 
-    def edit(self, cells: Cells, judged: Bools, culprit: str, **fields: Any) -> Experiment:
+    def perturbation(self, cells: Cells, judged: Bools, culprit: str, **fields: Any) -> Experiment:
         second = self.redraw(self.batch, cells)
         return Experiment(self.batch, second, judged & self.real, culprit=culprit, **fields)
 

@@ -33,7 +33,7 @@ class Stream:
     special: tuple[int, ...] = ()
     """Ids to draw often."""
     rising: bool = False
-    """Whether its values never fall along a row, in edits too."""
+    """Whether its values never fall along a row, when perturbed too."""
     example: Array | None = None
     """Real values, as (B, T, ...). For a stream without an axis, T is 1."""
     dtype: str | None = None

@@ -50,6 +50,11 @@ def regrouping_error(dtype: str) -> float:
     return rounding_floor(dtype) if dtype in ("float32", "float64") else 3 * epsilon(dtype)
 
 
+def sure_movement(dtype: str) -> float:
+    """So many times `regrouping_error` is a dependence, and not rounding that has piled up."""
+    return min(max(1e-3 / regrouping_error(dtype), 100), 0.2 / regrouping_error(dtype))
+
+
 def largest_noise(dtype: str, *, peaked: bool) -> float:
     """The most that moving each weight by one rounding step is believed to move an output.
 
@@ -68,8 +73,6 @@ def same_path_error(dtype: str) -> float:
     return min(2000 * epsilon(dtype), 0.1)
 
 
-DROPPED = 0.2
-"""A step that an expert drops moves by more than this share of its largest output."""
 FADED = 0.01
 """A bias may explain a weight of 0 beside one that is below this share of its row's largest."""
 OWN_ROUNDING = 0.05

@@ -1,22 +1,28 @@
 """Cases for a whole model: their lengths, pads and documents."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
 from maskspec_spec.batch import Batch
 from maskspec_spec.conventions import Options
 from maskspec_spec.dependency import Cells
+from maskspec_spec.floats import Array
 from maskspec_spec.interface import Interface, valid_name
 from maskspec_spec.models import ModelCase
 from maskspec_spec.rules import period_of
-from maskspec_spec.streams import TIME
+from maskspec_spec.streams import TIME, Stream
 from maskspec_strategies import batches, stream_values
 from maskspec_strategies.picking import Edge, Pick
 from maskspec_strategies.recipe import NO_DEFAULT
 
+Layout = Literal["plain", "bare", "padded", "gaps", "packed", "packed bare", "packed and padded"]
+""" "bare" leaves out each optional input that it can. "gaps" has pads inside its rows."""
+
+SHORT, LONG = 16, 256
 MOST_ROWS = 17
 """Past the usual sizes of a micro-batch."""
 _PADS = ((0, 1 / 3), (1 / 4, 0), (1 / 6, 1 / 12))
@@ -68,6 +74,41 @@ def redrawn(interface: Interface, salt: int, batch: Batch, cells: Cells) -> Batc
     return replace(batch, values=values)
 
 
+def with_other_values(interface: Interface, batch: Batch, salt: int) -> Batch:
+    """The same pads and documents, with values that depend on the shape and the salt alone."""
+    lengths = {axis: valid.shape[1] for axis, valid in batch.other_valid.items()}
+    other = plain_batch(interface, len(batch.valid), batch.length, salt, lengths=lengths)
+    return replace(batch, values=other.values)
+
+
+def _free_ids(interface: Interface) -> dict[str, Stream]:
+    return {n: s for n, s in interface.streams.items() if s.kind == "ids" and not s.rising}
+
+
+def _with_ids(interface: Interface, salt: int, ids: Array, batch: Batch, cells: Cells) -> Batch:
+    """As `redrawn`, but the new ids of each row are all that row's one of `ids`."""
+    values = dict(redrawn(interface, salt, batch, cells).values)
+    for name, stream in _free_ids(interface).items():
+        new = stream.low + (ids[: len(batch.valid), None] - stream.low) % (stream.high - stream.low)
+        values[name] = np.where(cells.get(name, False), new, batch.values[name])
+    return replace(batch, values=values)
+
+
+def each_id(interface: Interface, columns: Sequence[int]) -> Iterator[Edge]:
+    """Perturbations with one id: each special one in all rows, and then every id in some row."""
+    streams = _free_ids(interface).values()
+    special = [each for s in streams for each in (*s.special, *stream_values.ends(s).tolist())]
+    special = [*dict.fromkeys(special)]
+    yield from ({"new id": each + 1, "column": columns[0]} for each in special)
+    firsts = range(0, max((stream.high for stream in streams), default=0), MOST_ROWS)
+    every: Edge = {"rows": MOST_ROWS, "ids count up": 1}
+    for column in columns[:SHORT]:
+        if column != columns[0]:
+            yield from ({"new id": each + 1, "column": column} for each in special[:16])
+        if column == columns[0] or len(firsts) <= SHORT:
+            yield from ({**every, "new id": n + 1, "column": column} for n in firsts[:256])
+
+
 def model_case(pick: Pick, interface: Interface, longest: int, least_rows: int = 1) -> ModelCase:
     if interface.pinned:
         length = pick.choice("length", interface.pinned)
@@ -89,13 +130,18 @@ def model_case(pick: Pick, interface: Interface, longest: int, least_rows: int =
     optional = {name for name, default in interface.takes.items() if default is not NO_DEFAULT}
     if interface.padded_axes and pick.flag("padded"):
         batch = _padded(pick, interface, batch)
-        optional -= set(map(valid_name, interface.padded_axes))
+        optional -= {*map(valid_name, interface.padded_axes), *interface.valid_as}
     if interface.packs and not interface.pooled and pick.flag("packed"):
         batch = replace(batch, segment_ids=batches.segments(pick, batch.valid))
         optional -= {"segment_ids", "position_ids"}
     if optional and pick.flag("bare"):
         batch = replace(batch, omitted=frozenset(optional))
-    return ModelCase(interface, batch, partial(redrawn, interface, salt), salt, is_example)
+    redraw = partial(redrawn, interface, salt)
+    highest = max((stream.high for stream in _free_ids(interface).values()), default=0)
+    if new_id := pick.integer("new id", 0, 0, highest):  # 0 for none.
+        ids = new_id - 1 + np.arange(rows) * pick.integer("ids count up", 0, 0, 1)
+        redraw = partial(_with_ids, interface, salt, ids)
+    return ModelCase(interface, batch, redraw, salt, is_example)
 
 
 def _of_one_value(interface: Interface, batch: Batch) -> Batch:
@@ -108,7 +154,9 @@ def _of_one_value(interface: Interface, batch: Batch) -> Batch:
 
 
 def _padded(pick: Pick, interface: Interface, batch: Batch) -> Batch:
-    options, others = Options(pad_side=interface.pad_side), dict(batch.other_valid)
+    has_gaps = pick.integer("with gaps", 0, 0, int(_has_gaps_in_its_cache(interface)))
+    options = Options(pad_side="anywhere" if has_gaps else interface.pad_side)
+    others = dict(batch.other_valid)
     for axis in interface.padded_axes:
         rows, steps = batch.valid_on(axis).shape
         if axis == TIME:
@@ -119,13 +167,20 @@ def _padded(pick: Pick, interface: Interface, batch: Batch) -> Batch:
     return replace(batch, other_valid=others)
 
 
+def _has_gaps_in_its_cache(interface: Interface) -> bool:
+    """Pieces that are each padded, as the turns of several chats are, leave pads inside a row."""
+    takes_pads = interface.step_takes is not None and interface.step_takes_pads
+    return takes_pads and TIME in interface.padded_axes and interface.pad_side == "any"
+
+
 def rows_at(length: int) -> int:
     """Never 1, on which some models crash, and never the length, which would hide swapped axes."""
     return 2 if length == 3 or length > 100 else 3
 
 
-def _pads(interface: Interface, length: int, prefix: str) -> Edge:
-    counts = [[int(np.ceil(share * (length - 1))) for share in row] for row in _PADS]
+def _pads(interface: Interface, rows: int, length: int, prefix: str) -> Edge:
+    shares = _PADS[-1:] if rows == 1 else _PADS
+    counts = [[int(np.ceil(share * (length - 1))) for share in row] for row in shares]
     left, right = zip(*counts, strict=True)
     pads: dict[str, object] = {"left": left, "right": right}
     if interface.pad_side in ("left", "right"):
@@ -134,15 +189,15 @@ def _pads(interface: Interface, length: int, prefix: str) -> Edge:
     return {prefix + name: value for name, value in pads.items()}
 
 
-def layouts(interface: Interface, length: int) -> list[Edge]:
-    """Plain first, then each way to pad, pack and leave inputs out that the model allows."""
+def edges_of(layout: Layout, interface: Interface, rows: int, length: int) -> list[Edge]:
+    """As much of a layout as the model takes: for one without `valid`, "padded" is "plain"."""
     others = axis_lengths(interface, length)
-    plain = {"length": length, "rows": rows_at(length)}
+    plain = {"length": length, "rows": rows, "with gaps": 0}
     plain |= dict.fromkeys(("example", "padded", "packed", "bare"), False)
     plain |= {f"{axis} length": steps for axis, steps in others.items()}
-    pads = {"padded": True, **_pads(interface, length, "")}
+    pads = {"padded": True, **_pads(interface, rows, length, "")}
     for axis, steps in others.items():
-        pads |= _pads(interface, steps, f"{axis} ")
+        pads |= _pads(interface, rows, steps, f"{axis} ")
     # Documents have edges that differ by row, and miss the powers of two.
     cuts = tuple((length * sixths // 6 | 1) + row for row in (0, 2) for sixths in (1, 3))
     packed = {"packed": True, "cut every": 0, "cuts": 2, "cut": cuts}
@@ -154,10 +209,16 @@ def layouts(interface: Interface, length: int) -> list[Edge]:
         packings.append({**packed, "cut": whole})
         if interface.pad_side != "right":
             paddings.append({**pads, "left": (period, whole[1], 0), "right": 0, "gaps": 0})
-    found: list[Edge] = [plain, {**plain, "bare": True}]
-    if interface.packs and not interface.pooled:
-        found += [{**plain, **each, "bare": bare} for each in packings for bare in (False, True)]
-    if interface.padded_axes:
-        found += [{**edge, **each} for each in paddings for edge in found if not edge["bare"]]
-    has_default = any(default is not NO_DEFAULT for default in interface.takes.values())
-    return [edge for edge in found if has_default or not edge["bare"]]
+    found: list[Edge] = [plain]
+    if layout == "gaps":
+        return [{**plain, **pads, "with gaps": 1}] if _has_gaps_in_its_cache(interface) else []
+    if "packed" in layout and interface.packs and not interface.pooled:
+        found = [{**plain, **each} for each in packings]
+    if "padded" in layout and interface.padded_axes:
+        found = [{**edge, **each} for each in paddings for edge in found]
+    defaults = {name for name, default in interface.takes.items() if default is not NO_DEFAULT}
+    if "bare" in layout and defaults - (
+        {"segment_ids", "position_ids"} if "packed" in layout else set()
+    ):
+        found = [{**edge, "bare": True} for edge in found]
+    return found

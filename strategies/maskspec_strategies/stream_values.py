@@ -26,7 +26,7 @@ def drawn(stream: Stream, rows: int, length: int, seed: list[int]) -> Array:
     else:
         # Pad, BOS and EOS lie at the ends of a vocabulary, and some leaks need a repeated token.
         count = stream.high - stream.low
-        special = np.concatenate([_ends(stream), np.repeat(stream.special, 4)]).astype(np.int64)
+        special = np.concatenate([ends(stream), np.repeat(stream.special, 4)]).astype(np.int64)
         rates = generator.choice([0, 0.2, 0.4], shape[1])
         chance, which = np.moveaxis(generator.random((*shape, 2)), -1, 0)
         ordinary = stream.low + (which * count).astype(np.int64)
@@ -34,7 +34,7 @@ def drawn(stream: Stream, rows: int, length: int, seed: list[int]) -> Array:
     return np.array(values.swapaxes(0, 1)[:rows], order="C")
 
 
-def _ends(stream: Stream) -> Array:
+def ends(stream: Stream) -> Array:
     return np.asarray(np.array([0, 1, 2, -1]) % (stream.high - stream.low) + stream.low)
 
 
@@ -66,7 +66,7 @@ def redrawn(stream: Stream, old: Array, where: Bools, seed: list[int], is_clock:
         if style < 0.2:  # A run of one token fills an expert, or a hash bucket.
             new[:] = old[:1, :1]
         elif style < 0.35 and stream.example is None:  # A model may count its pad ids.
-            new[:] = default_rng(seed).choice(_ends(stream), (len(new), 1))
+            new[:] = default_rng(seed).choice(ends(stream), (len(new), 1))
         elif style > 0.6 and stream.special:
             new[:] = default_rng(seed).choice(stream.special, (len(new), 1))
         leading = where & ~np.pad(where, ((0, 0), (1, 0)))[:, :-1]

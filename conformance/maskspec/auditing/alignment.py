@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from maskspec.leakage.subject import Model
+from maskspec.leakage.outputs import OutputLayout
+from maskspec.leakage.subject import Subject
 from maskspec_spec.errors import SetupError
 from maskspec_spec.interface import Interface
 from maskspec_spec.streams import TIME
@@ -15,12 +16,12 @@ Shapes = Mapping[str, Shape]
 
 
 def lined_up(
-    model: Model, shapes: Mapping[int, Shapes], width_at: Callable[[str, int], int | None]
-) -> Model:
+    subject: Subject, shapes: Mapping[int, Shapes], width_at: Callable[[str, int], int | None]
+) -> Subject:
     """`width_at(path, length)` calls the model, and gives the columns of one array."""
     lead = next(iter(next(iter(shapes.values()))))
     main = {length: next(iter(found.values())) for length, found in shapes.items()}
-    if any(stream.is_bound for stream in model.interface.streams.values()):
+    if any(stream.is_bound for stream in subject.interface.streams.values()):
         # The first array that grows with the input leads, though a pooled one may come before it.
         everywhere = [
             p for p in next(iter(shapes.values())) if all(p in s for s in shapes.values())
@@ -33,7 +34,7 @@ def lined_up(
         ):
             lead = growing[0]
             main = {length: found[lead] for length, found in shapes.items()}
-    interface = _with_columns(model.interface, main, partial(width_at, lead))
+    interface = _with_columns(subject.interface, main, partial(width_at, lead))
     sees = [stream.see for stream in interface.streams.values()]
     if interface.align is None and "before" in sees:
         interface = replace(interface, align="end")
@@ -61,14 +62,8 @@ def lined_up(
                 for n, s in shapes.items()
             )
         )
-    return replace(
-        model,
-        interface=interface,
-        unjudged=unjudged - per_row,
-        per_row=per_row,
-        per_key=frozenset(per_key),
-        features=(0, *main[min(main)])[-1],
-    )
+    layout = OutputLayout(unjudged - per_row, per_row, frozenset(per_key))
+    return replace(subject, interface=interface, layout=layout)
 
 
 def _with_columns(

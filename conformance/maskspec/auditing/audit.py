@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from maskspec.core import targets
+from maskspec.core.findings import Finding
+from maskspec.core.keywords import Mode
+from maskspec.core.mask_names import PADDING_MASKS, mask_like
 from maskspec.core.request import MODES, Request, one_at_a_time
 from maskspec.leakage.examples import as_stream, check_examples, with_clock
 from maskspec.reporting.report import Report
@@ -42,7 +45,8 @@ def audit(
     """Find out whether a whole model sees what it must not.
 
     `fn` takes raw, unshifted, batch-first streams, and returns (B, T', ...) or a tree of such
-    arrays. It also gets `valid`, `segment_ids` and `position_ids` if it names them.
+    arrays. It also gets `valid`, `segment_ids` and `position_ids` if it names them,
+    and a padding mask under a standard name such as `attention_mask`.
 
     Args:
         streams: One stream, passed by position, or a dict of them, passed by name. An array
@@ -73,24 +77,32 @@ def audit(
         interface = replace(interface, ungiven=[clock])
     given = tuple(name for name in named if name not in interface.ungiven)
     optional = (*OPTIONAL_INPUTS, *map(valid_name, interface.other_axes))
+    # With a second axis, `attention_mask` could be that of either.
+    optional += () if interface.other_axes else tuple(PADDING_MASKS)
     offered = tuple(name for name in optional if name not in named)
     positional, keywords = ((), given) if by_name else (given, ())
     takes = targets.optional_inputs(fn, positional, offered, keywords)
     stepper, step_takes = _stepper(step, given, offered) if step is not None else (None, None)
-    interface = replace(interface, takes=takes, step_takes=step_takes)
+    interface = replace(interface, takes=takes, step_takes=step_takes, valid_as=PADDING_MASKS)
     more = [] if pinned or not len(more_lengths) else _lengths(more_lengths) or []
 
     from maskspec.auditing.examination import examine  # It loads torch, which `--help` must not.
 
     found = examine(request, interface, by_name, stepper, model, chosen, more)
-    notes = found.notes
+    notes, findings = found.notes, found.findings
     if unused := targets.unused_parameters(fn, len(positional), (*takes, *keywords)):
         notes.append(f"never given, so left at their defaults: {', '.join(unused)}")
+    if (masks := mask_like(unused)) and not interface.padded_axes and pad_side != "none":
+        doubt = (
+            f"{masks[0]} looks like a mask, and was never given: wrap the model in a function that "
+            'takes valid and passes the mask on, or declare pad_side="none"'
+        )
+        findings.append(Finding("model.padding", "unsure", doubt))
     wired = [
         f"{key}=..." for key, value in {"model": model, "step": step}.items() if value is not None
     ]
     return request.answer(
-        found.evidence,
+        findings,
         found.counterexamples,
         declared={
             "length": pinned,
@@ -101,9 +113,10 @@ def audit(
         },
         command=target and ["audit", *target],
         call=", ".join(["audit(fn", repr(named if by_name else named[given[0]]), *wired]),
-        cases=sum(each.outcome in ("held", "failed") for each in found.evidence),
+        cases=sum(each.status in ("held", "failed") for each in findings),
         sizes=found.lengths,
         notes=notes,
+        proofs=found.proofs,
         reach=found.reach,
     )
 
@@ -128,7 +141,7 @@ def _stepper(
     return stepper, takes
 
 
-def _modes(modes: Sequence[str] | None) -> list[str]:
+def _modes(modes: Sequence[str] | None) -> list[Mode]:
     if modes is not None and (not isinstance(modes, list | tuple | set) or not modes):
         raise SetupError(
             f'modes must be a list of at least one, as in modes=["eval"], not {modes!r}'

@@ -1,43 +1,48 @@
-"""One audit from start to end: probe the model, run the schedule, and explain what failed."""
+"""One audit from start to end: probe the model, run the plan, and explain what failed."""
 
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from random import Random
 from typing import Any
 
 import numpy as np
 import torch
 
-from maskspec.auditing import behaviour
 from maskspec.auditing.notes import notes_on
-from maskspec.auditing.plan import LARGE_MODEL, Run, is_costly, schedule
-from maskspec.auditing.probe import Probe, probed
+from maskspec.auditing.plan import Facts, entries
+from maskspec.auditing.probe import probed
+from maskspec.auditing.survey import surveyed
 from maskspec.core import engine
-from maskspec.core.findings import Evidence
+from maskspec.core.findings import Finding, Proof
+from maskspec.core.keywords import Mode
 from maskspec.core.request import Request
-from maskspec.core.verdict import with_unmoved_settled
 from maskspec.leakage.calls import Calls
-from maskspec.leakage.counterexamples import counterexample, with_hint
-from maskspec.leakage.judge import judge
-from maskspec.leakage.reach import idle_streams, reaches, reaches_back
-from maskspec.leakage.subject import Model
+from maskspec.leakage.counterexamples import counterexample
+from maskspec.leakage.follow_ups import FOLLOW_UPS, FollowUp
+from maskspec.leakage.hints import hint_for
+from maskspec.leakage.judge import Judge, Task
+from maskspec.leakage.observation import Observation
+from maskspec.leakage.reach import idle_streams, reaches
+from maskspec.leakage.subject import Subject
 from maskspec.reporting.report import Counterexample, Reach
 from maskspec.runtime.isolation import Isolation
 from maskspec.runtime.randomness import is_generator, random_state_kept
 from maskspec.runtime.references import referred_to
-from maskspec.runtime.variants import INFERENCE, MODES, NO_GRADIENTS, Conditions
+from maskspec.runtime.variants import Variant
 from maskspec_spec.errors import SetupError
 from maskspec_spec.interface import Interface
-from maskspec_spec.law import Law
+from maskspec_spec.laws import laws_of
+from maskspec_spec.models import ModelCase
 from maskspec_strategies.model_cases import model_case
-from maskspec_strategies.picking import Edge, Pick
+from maskspec_strategies.picking import Edge, Pick, following
 
 
 @dataclass(frozen=True)
 class Examination:
-    evidence: list[Evidence]
+    findings: list[Finding]
+    proofs: list[Proof]
     counterexamples: dict[str, Counterexample]
     lengths: list[int]
     notes: list[str]
@@ -50,7 +55,7 @@ def examine(
     by_name: bool,
     step: Callable[..., Any] | None,
     modules: Any,
-    modes: Sequence[str],
+    modes: Sequence[Mode],
     more_lengths: Sequence[int],
 ) -> Examination:
     given = modules if isinstance(modules, list | tuple) else [] if modules is None else [modules]
@@ -69,57 +74,56 @@ def examine(
         warnings.filterwarnings("ignore", ".*global hooks")  # Ours, which find modules.
         for module in (value for value in held if isinstance(value, torch.nn.Module)):
             isolation.adopt(module)
-        model = Model(request.fn, by_name, step, interface, isolation, generators)
-        probe = probed(model, MODES[modes[0]], more_lengths)
-        paths = list(
-            behaviour.paths_through(probe.model, [MODES[m] for m in modes], probe.lengths[0])
+        subject, seen = (
+            Subject(request.fn, interface, isolation, by_name, step, generators),
+            Observation(),
         )
-        if in_inference_mode and probe.model.arrays == "torch":
-            paths = [(mode, INFERENCE if way == NO_GRADIENTS else way) for mode, way in paths]
-        return _examined(request, probe, paths)
+        probe = probed(subject, Variant(modes[0]), more_lengths, seen)
+        subject, gradients = surveyed(probe.subject, modes, probe.lengths, seen)
+        is_torch = subject.arrays == "torch"
+        for mode, ways in gradients.items() if in_inference_mode and is_torch else ():
+            gradients[mode] = tuple("inference" if way == "off" else way for way in ways)
+        facts = Facts(
+            subject.interface,
+            probe.lengths,
+            probe.more_lengths,
+            gradients,
+            subject.fewest_rows,
+            is_torch,
+            seen.compiled,
+        )
+        found = _examined(request, subject, facts, probe.doubts, seen.compared)
+        return replace(found, notes=[*probe.notes, *found.notes])
 
 
-def _examined(request: Request, probe: Probe, paths: Sequence[Conditions]) -> Examination:
-    model, lengths = probe.model, probe.lengths
-    model, drawing, compiled = behaviour.surveyed(model, paths, lengths)
-    size = model.size if model.arrays == "torch" else None
-    large, every_length = (size or 0) > LARGE_MODEL, sorted(lengths + probe.more_lengths)
-    facts: dict[str, Any] = {"compiled": compiled, "drawing": drawing}
-    edges = schedule(
-        model.interface, lengths, paths, parameters=size, more_lengths=probe.more_lengths, **facts
-    )
-    drawn = engine.cases(
-        _builder(model.interface, edges, every_length[-1], paths), edges, request.seed
-    )
-    runs = [run for _, run in drawn]
+def _examined(
+    request: Request, subject: Subject, facts: Facts, doubts: list[str], compared_ids: list[int]
+) -> Examination:
+    tasks, judge = _tasks(facts, request.seed), Judge(replace(subject, before_call=request.tick))
+    findings = [*engine.search(tasks, request.laws, judge), *judge.last_findings()]
 
-    measured_at = lengths[:2][-1] if large else lengths[-1]
-    measured = [r for r in runs if r[0].batch.length == measured_at and "trace" in r[2]]
-    costly, timed = is_costly(size, lengths), replace(model, before_call=request.tick)
-    begun = [Calls(model, measured[0][0].seed)]
-    reach = reaches_back(begun[0], measured[0]) if costly else None
-    # The first case need not make again the call that was just made for it.
-    begun = [replace(begun[0], model=timed)] if measured[0] is runs[0] else []
-    evidence = list(engine.search(drawn, request.laws, partial(judge, timed, begun=begun)))
-    if reach is None or not _is_proved_causal(request.laws, evidence):
-        with_rows = next(run for run in measured if len(run[0].batch.valid) > 1)
-        reach = reaches(model, with_rows, one_row=costly)
-    idle = idle_streams(model, runs, read=[name for name in reach if reach[name].is_read])
-    for name, stream in model.interface.streams.items():
+    usual = [(t.case, t.variant) for _, t in tasks if t.perturbs and not t.is_optional]
+    longest = max(usual, key=lambda pair: min(pair[0].batch.length, facts.lengths[-1]))
+    reach = reaches(subject, *longest)
+    idle = idle_streams(subject, usual, read=[name for name in reach if reach[name].is_read])
+    for name, stream in subject.interface.streams.items():
         if stream.see != "never" and name not in idle:
             reach[name] = replace(reach[name], is_read=True)
-    doubts = [*probe.doubts, *([_doubt_about(idle, model.interface)] if idle else [])]
-    applicable = sorted({each.law for each in evidence if each.outcome != "not applicable"})
-    evidence += [Evidence(law_id, "unsure", why) for why in doubts for law_id in applicable]
-    evidence = with_unmoved_settled(evidence)
+    doubts = [*doubts, *([_doubt_about(idle, subject.interface)] if idle else [])]
+    applicable = {each.law for each in findings if each.status != "skipped" or each.applies}
+    findings += [Finding(law_id, "unsure", why) for why in doubts for law_id in sorted(applicable)]
+    # Nothing moves for a reason that is no double shift.
+    findings = [f for f in findings if not (doubts and f.detail and f.detail.experiment.must_move)]
 
     shown: dict[str, Counterexample] = {}
-    for law, failure in request.failures(evidence):
-        attempts = (80 if large else 400) // (4 if shown else 1)
-        found = counterexample(model, request.name, law, failure, attempts, not shown)
-        shown[law.id] = with_hint(found, failure.detail, model.interface, reach, paths[0][0])
-    notes = [*probe.notes, *notes_on(model, evidence, lengths, probe.more_lengths, costly)]
-    return Examination(evidence, shown, every_length, notes, reach)
+    for law, failure in request.failures(findings):
+        found = counterexample(subject, request.name, law, failure, in_full=not shown)
+        calls = Calls(subject, failure.case.get("salt", [0])[0])
+        hint = hint_for(calls, failure.detail, reach, longest[1].mode, compared_ids)
+        shown[law.id] = replace(found, details={**found.details, "hint": hint}) if hint else found
+    notes = notes_on(judge, facts, failed=shown.keys())
+    lengths = sorted([*facts.lengths, *facts.further_lengths])
+    return Examination(findings, judge.proofs, shown, lengths, notes, reach)
 
 
 def _doubt_about(idle: Sequence[str], interface: Interface) -> str:
@@ -129,27 +133,42 @@ def _doubt_about(idle: Sequence[str], interface: Interface) -> str:
     return f"changing {', '.join(idle)} moves no output, so no leak could show: {mend}"
 
 
-def _is_proved_causal(laws: Sequence[Law[Any]], evidence: Sequence[Evidence]) -> bool:
-    """Whether traces show that no output reaches further ahead than it may."""
-    by_cuts = {law.id for law in laws if law.by_cuts}
-    outcomes = {each.outcome for each in evidence if each.law in by_cuts}
-    return bool(outcomes & {"proved", "covered"}) and not outcomes & {"unproved", "failed"}
+def _tasks(facts: Facts, seed: int) -> list[tuple[Edge, Task]]:
+    """Hypothesis draws each entry's batch."""
+    plan, longest = entries(facts), max(*facts.lengths, *facts.further_lengths, 1)
 
+    def case_for(number: int, pick: Pick) -> ModelCase:
+        row, variant = plan[number].row, plan[number].variant
+        case = model_case(pick, facts.interface, longest)
+        steps = pick.integer("single steps", 1, row.single_steps, longest)
+        is_brief = "compare thoroughly" not in row.actions
+        trains = facts.modes[variant.mode][0] in ("on", "frozen") or variant.mode == "train"
+        return replace(case, single_steps=steps, brief=is_brief, training=trains)
 
-def _builder(
-    interface: Interface, edges: Sequence[Edge], longest: int, paths: Sequence[Conditions]
-) -> engine.Build[Run]:
-    choices = {
-        name: [*dict.fromkeys(e[name][0] for e in edges)] for name in ("conditions", "tasks")
-    }
-    # A mode that trains is mostly run with gradients on.
-    trains = {mode: way != NO_GRADIENTS for mode, way in reversed(paths)}
+    def numbered_case(pick: Pick) -> tuple[int, ModelCase]:
+        number = pick.integer("entry", 0, len(plan) - 1)
+        return number, case_for(number, pick)
 
-    def build(pick: Pick) -> Run:
-        conditions, tasks = (pick.choice(name, options) for name, options in choices.items())
-        steps = pick.integer("single steps", 1, 3, longest)
-        case = model_case(pick, interface, longest)
-        case = replace(case, single_steps=steps, brief="briefly" in tasks)
-        return replace(case, training=trains[conditions[0]]), conditions, tasks
+    def task_for(choices: Edge, number: int, case: ModelCase) -> Task:
+        row, variant = plan[number].row, plan[number].variant
+        compares = any(action.startswith("compare") for action in row.actions)
+        return Task(
+            case,
+            variant,
+            plan[number].proves,
+            "perturb" in row.actions,
+            (row.compared or [law.id for law in laws_of("model")]) if compares else (),
+            [FollowUp("every")] if variant.compiled else FOLLOW_UPS,
+            is_shortest=case.batch.length == facts.lengths[0],
+            is_optional=row.length == "random" or row.rows == "many",
+            with_choices=lambda other: case_for(
+                number, Pick(following({**choices, **other}, Random(seed)))
+            ),
+        )
 
-    return build
+    edges = [
+        {**entry.edge, "entry": number, "single steps": entry.row.single_steps}
+        for number, entry in enumerate(plan)
+    ]
+    drawn = engine.cases(numbered_case, edges, seed)
+    return [(choices, task_for(choices, *numbered)) for choices, numbered in drawn]

@@ -8,19 +8,13 @@ from functools import cache, partial
 from typing import Any
 
 from maskspec.auditing.alignment import Shapes, lined_up
-from maskspec.auditing.plan import is_costly
 from maskspec.core.arrays import Arrays, is_tensor
-from maskspec.leakage.observation import checking_ids
+from maskspec.leakage.observation import Observation
 from maskspec.leakage.outputs import as_tensor
-from maskspec.leakage.subject import Model
+from maskspec.leakage.subject import Arguments, Run, Subject
 from maskspec.runtime import private
-from maskspec.runtime.variants import (
-    EVAL,
-    NO_GRADIENTS,
-    TRAIN,
-    Condition,
-    Conditions,
-)
+from maskspec.runtime.bounds import OutOfRange
+from maskspec.runtime.variants import Variant
 from maskspec_spec.batch import Batch
 from maskspec_spec.errors import SetupError
 from maskspec_spec.interface import Interface
@@ -37,7 +31,7 @@ _MEND = "it must return (B, T', ...), and is given (B, T, ...): transpose both i
 
 @dataclass(frozen=True)
 class Probe:
-    model: Model
+    subject: Subject
     """With what its first calls showed."""
     lengths: list[int]
     more_lengths: list[int]
@@ -47,37 +41,41 @@ class Probe:
     """Why no law can be settled, if a length that matters did not run."""
 
 
-def probed(model: Model, mode: Condition, more: Sequence[int]) -> Probe:
-    interface, conditions = model.interface, (mode, NO_GRADIENTS)
+def probed(subject: Subject, variant: Variant, more: Sequence[int], seen: Observation) -> Probe:
+    """`seen` gathers what the operations of these calls show."""
+    interface = subject.interface
     example = interface.example_shape and interface.example_shape[1]
     more = [*more, example] if example and not interface.pinned else more
     ladders = [(length,) for length in interface.pinned] if interface.pinned else [*_LADDERS]
     ladders += [(length,) for length in more]
     fixed = [] if interface.pinned else [_FIXED]
     refusals: dict[int, Violation] = {}
-    equal = replace(model, interface=replace(interface, equal_axes=True))
-    for candidate in (model, equal) if interface.other_axes else (model,):
+    equal = replace(subject, interface=replace(interface, equal_axes=True))
+    for candidate in (subject, equal) if interface.other_axes else (subject,):
         for attempt in (ladders, fixed):
-            model, shapes = _climbed(candidate, conditions, attempt, refusals)
+            subject, shapes = _climbed(candidate, variant, attempt, refusals, seen)
             if shapes:
                 break
         if shapes:
             break
     else:
-        raise _never_ran(model, conditions, refusals)
+        raise _never_ran(subject, variant, refusals)
     lengths = sorted(shapes)
     for length in (lengths[0] - 1, lengths[0] - 2, lengths[0] + 1):  # Two show any stride.
-        if length > 0 and len(shapes) < len(lengths) + 2 and not _follows_its_input(model, shapes):
+        if length > 0 and len(shapes) < len(lengths) + 2 and not _follows_its_input(shapes):
             with suppress(Violation):
-                shapes[length] = _shapes(model, conditions, length)
-    model = lined_up(model, shapes, cache(partial(_width, model, conditions)))
-    if len(shapes) == 1:  # It takes no other length, or is to run at no other.
-        model = replace(model, interface=replace(model.interface, pinned=lengths))
+                shapes[length] = _shapes(subject, variant, length)
+    subject = lined_up(subject, shapes, cache(partial(_width, subject, variant)))
+    takes_one_length = len(lengths) == 1 and not any(
+        _runs(subject, variant, lengths[0] + more) for more in (-1, 1) if not interface.pinned
+    )
+    if takes_one_length and not interface.pinned:
+        subject = replace(subject, interface=replace(subject.interface, pinned=lengths))
     # A model that is given x[:, :-1] sees a multiple of 64 only if x is one step longer.
     for shifted in [
-        n + model.interface.lag for n in lengths if n in _LADDERS[1] and model.interface.lag
+        n + subject.interface.lag for n in lengths if n in _LADDERS[1] and subject.interface.lag
     ]:
-        if not model.interface.pinned and _runs(model, conditions, shifted):
+        if not subject.interface.pinned and _runs(subject, variant, shifted):
             lengths = sorted({*lengths, shifted})
     refused = [ladder[0] for ladder in ladders if ladder[0] not in shapes]
     notes = [f"length {length} was not run: the model {refusals[length]}" for length in refused]
@@ -88,57 +86,63 @@ def probed(model: Model, mode: Condition, more: Sequence[int]) -> Probe:
         for length in interface.pinned or odd
         if length in refused
     ]
-    doubts += _doubts_about_rules(model.interface, lengths)
-    if model.unjudged:
-        paths = sorted(model.unjudged)
+    doubts += _doubts_about_rules(subject.interface, lengths)
+    if subject.layout.unjudged:
+        paths = sorted(subject.layout.unjudged)
         rest = f" and {len(paths) - 4} more" if paths[4:] else ""
         notes.append(f"not judged, having other rows or steps: {', '.join(paths[:4])}{rest}")
     usual = [n for n in lengths if n not in more or n in sum(_LADDERS, ())] or lengths[:1]
-    model = replace(model, warm_up=_warm_up(model, conditions, usual[-1]))
-    return Probe(model, usual, [length for length in lengths if length not in usual], notes, doubts)
+    subject = replace(
+        subject, layout=replace(subject.layout, warm_up=_warm_up(subject, variant, usual[-1]))
+    )
+    return Probe(
+        subject, usual, [length for length in lengths if length not in usual], notes, doubts
+    )
 
 
-def _follows_its_input(model: Model, shapes: Mapping[int, Shapes]) -> bool:
+def _follows_its_input(shapes: Mapping[int, Shapes]) -> bool:
     """Whether the output's second axis is plainly the input's, with no need of more lengths."""
     leading = {length: next(iter(found.values())) for length, found in shapes.items()}
     if any(shape[1:2] != (length,) for length, shape in leading.items()):
         return False
     [(length, shape), *_], arrays = leading.items(), {len(found) for found in shapes.values()}
     is_only_axis_so_long = arrays == {1} and len(shape) == 3 and shape[2] != length
-    is_spared = is_costly(model.size, [length]) and model.interface.pinned
-    return any(n - 1 in shapes for n in shapes) or bool(is_spared and is_only_axis_so_long)
+    return any(n - 1 in shapes for n in shapes) or is_only_axis_so_long
 
 
 def _climbed(
-    model: Model,
-    conditions: Conditions,
+    subject: Subject,
+    variant: Variant,
     ladders: Sequence[Sequence[int]],
     refusals: dict[int, Violation],
-) -> tuple[Model, dict[int, Shapes]]:
+    seen: Observation,
+) -> tuple[Subject, dict[int, Shapes]]:
     """The output shapes at the first length of each ladder that the model takes."""
     shapes: dict[int, Shapes] = {}
     for ladder in ladders:
         for length in ladder:
             try:
-                model = model if shapes else _with_its_arrays(model, conditions, length)
-                shapes[length] = _shapes(model, conditions, length)
+                if shapes:
+                    shapes[length] = _shapes(subject, variant, length, seen)
+                else:
+                    subject, shapes[length] = _with_its_arrays(subject, variant, length, seen)
                 break
             except Violation as refusal:
                 refusals.setdefault(length, refusal)
-    return model, shapes
+    return subject, shapes
 
 
-def _runs(model: Model, conditions: Conditions, length: int) -> bool:
+def _runs(subject: Subject, variant: Variant, length: int) -> bool:
     with suppress(Violation):
-        return bool(_shapes(model, conditions, length))
+        return bool(_shapes(subject, variant, length))
     return False
 
 
-def _width(model: Model, conditions: Conditions, path: str, length: int) -> int | None:
+def _width(subject: Subject, variant: Variant, path: str, length: int) -> int | None:
     """The columns of one output array. None if the length is refused."""
     with suppress(Violation):
         if length > 0:
-            shapes = _shapes(model, conditions, length)
+            shapes = _shapes(subject, variant, length)
             return shapes.get(path, next(iter(shapes.values())))[1]
     return None
 
@@ -172,70 +176,82 @@ def probe_batch(interface: Interface, length: int, extremes: bool = True) -> Bat
     return batch
 
 
-def first_arrays(model: Model, conditions: Conditions, batch: Batch) -> dict[str, Any]:
-    """One call, which adopts the modules that it meets and refuses ids past an embedding."""
-    training = {EVAL: False, TRAIN: True}.get(conditions[0])
-    model.before_call(f"a first call of length {batch.length}", batch.length)
-    for watched in (True, False):
-        model.make_ready(conditions)
-        inputs = model.inputs(batch, conditions)
-        guard = private.OperationMode(checking_ids) if watched else nullcontext()
-        is_dry = watched and model.gains_from_dry_runs(conditions)
+class _Returned(BaseException):
+    """Ends a first call with its arrays, which cannot be lined up with the input yet."""
+
+
+def first_arrays(
+    subject: Subject, variant: Variant, batch: Batch, seen: Observation | None = None
+) -> dict[str, Any]:
+    """One call, which adopts the modules that it meets and refuses an index out of range.
+
+    Some kernels, such as FlexAttention's, refuse to be watched, and are then only run.
+    """
+    training = {"eval": False, "train": True}.get(variant.mode)
+    arrays: dict[str, Any] = {}
+
+    def adopting(is_watched: bool, run: Run, inputs: Arguments) -> dict[str, Any]:
+        watch = private.OperationMode((seen or Observation()).record)
+        with subject.isolation.adopting(training), watch if is_watched else nullcontext():
+            arrays.update(run(inputs))
+        raise _Returned
+
+    for is_watched in (True, False):
         try:
-            with (
-                model.isolation.adopting(training),
-                model.calling(conditions, 0),
-                model.dry_run(inputs).running() if is_dry else nullcontext(),
-                guard,
-            ):
-                arrays = model.invoke(batch, inputs)
+            subject.call(batch, variant, 0, through=partial(adopting, is_watched))
+        except _Returned:
             break
         except Violation as refusal:
             if isinstance(refusal.__cause__, SetupError):
                 raise refusal.__cause__ from None
-            if not watched or isinstance(refusal.__cause__, IndexError):
+            if not is_watched or isinstance(refusal.__cause__, OutOfRange | IndexError):
                 raise
-    for array in model.judged(arrays, batch).values():
+    for array in subject.judged(arrays, batch).values():
         if not is_tensor(array):
             as_tensor(array)  # Raises Violation if it holds no numbers.
     return arrays
 
 
-def _shapes(model: Model, conditions: Conditions, length: int) -> Shapes:
-    arrays = first_arrays(model, conditions, probe_batch(model.interface, length))
+def _shapes(
+    subject: Subject, variant: Variant, length: int, seen: Observation | None = None
+) -> Shapes:
+    arrays = first_arrays(subject, variant, probe_batch(subject.interface, length), seen)
     return {path: tuple(array.shape) for path, array in arrays.items()}
 
 
-def _with_its_arrays(model: Model, conditions: Conditions, length: int, ends: bool = True) -> Model:
+def _with_its_arrays(
+    subject: Subject, variant: Variant, length: int, seen: Observation | None, ends: bool = True
+) -> tuple[Subject, Shapes]:
     """Torch tensors are tried first. A function that answers in NumPy or JAX is given those."""
     kinds: list[Arrays] = ["torch", "numpy", "jax"] if "jax" in sys.modules else ["torch", "numpy"]
-    working, refusals = list[Model](), list[Violation]()
+    working, refusals = list[tuple[Subject, Shapes]](), list[Violation]()
     # The first call may find modules, and with them the device and dtype for the second.
     for kind in ("torch", *kinds):
-        candidate = replace(model, arrays=kind)
+        candidate = replace(subject, arrays=kind)
         try:
-            arrays = first_arrays(candidate, conditions, probe_batch(model.interface, length, ends))
+            arrays = first_arrays(
+                candidate, variant, probe_batch(subject.interface, length, ends), seen
+            )
         except Violation as refusal:
             refusals.append(refusal)
             continue
+        shapes = {path: tuple(array.shape) for path, array in arrays.items()}
         library = type(next(iter(arrays.values()))).__module__
-        if kind in library or (kind == "torch" and model.isolation.roots):
-            return candidate
-        working.append(candidate)
+        if kind in library or (kind == "torch" and subject.isolation.roots):
+            return candidate, shapes
+        working.append((candidate, shapes))
     if working:
         return working[-1]
     # A refusal of ours, about the output, tells more than the model's own error about the input.
     raise min(refusals[1:], key=lambda refusal: refusal.__cause__ is not None)
 
 
-def _never_ran(
-    model: Model, conditions: Conditions, refusals: Mapping[int, Violation]
-) -> SetupError:
-    declared = ", ".join(str(s) for s in model.interface.streams.values() if s.kind == "ids")
+def _never_ran(subject: Subject, variant: Variant, refusals: Mapping[int, Violation]) -> SetupError:
+    declared = ", ".join(str(s) for s in subject.interface.streams.values() if s.kind == "ids")
     length, refusal = next(iter(refusals.items()))
     for each in list(refusals)[:5] if declared else ():
         with suppress(Violation):
-            _with_its_arrays(model, conditions, each, ends=False)
+            _with_its_arrays(subject, variant, each, None, ends=False)
             return SetupError(
                 f"on {declared} the model {refusals[each]}: declare only the ids that its "
                 "embedding holds, with ids(n, low=...)"
@@ -249,11 +265,11 @@ def _never_ran(
     return SetupError(f"the model {what}: at length {length} it {refusal}; {mend}")
 
 
-def _warm_up(model: Model, conditions: Conditions, length: int) -> int:
-    if model.isolation.weights:
+def _warm_up(subject: Subject, variant: Variant, length: int) -> int:
+    if subject.isolation.weights:
         return 0
     try:
-        output = model.run(probe_batch(model.interface, length), conditions, 0)
+        output = subject.call(probe_batch(subject.interface, length), variant, 0)
     except Violation:
         return 0
     finite = next(iter(output.values.values())).isfinite().any(2).any(0)

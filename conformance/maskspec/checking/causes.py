@@ -10,7 +10,7 @@ import numpy as np
 
 from maskspec.checking.judge import judge_for
 from maskspec.core import engine
-from maskspec.core.findings import Evidence
+from maskspec.core.findings import Finding
 from maskspec.core.request import Request
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.conventions import Options
@@ -56,7 +56,7 @@ _MEANINGS_OF_ANY_VALUE = {
 }
 
 
-def cause_of(request: Request, setup: Setup, failure: Evidence) -> str | None:
+def cause_of(request: Request, setup: Setup, failure: Finding) -> str | None:
     trial, violation = failure.detail
     if trial.size > _small(setup.options):
         return None  # Declarations are tried on small cases, which it passes as it is.
@@ -140,7 +140,7 @@ def _lacks_a_backward_pass(trial: Trial, violation: Violation) -> bool:
 
 
 def _is_another_function(
-    request: Request, setup: Setup, failure: Evidence, changes: Sequence[tuple[str, Any]]
+    request: Request, setup: Setup, failure: Finding, changes: Sequence[tuple[str, Any]]
 ) -> bool:
     """Whether the plainest case differs from the oracle, as with a bias, a cap or smoothing.
 
@@ -158,8 +158,7 @@ def _is_another_function(
     again = engine.cases(recipe_for(request.contract, loose)[0], [failure.case], 0)
     broken = [law for law in laws if law.id == failure.law and law not in of_values]
     if any(
-        e.outcome != "held"
-        for e in engine.search(again, broken, judge_for(request, subject, loose))
+        e.status != "held" for e in engine.search(again, broken, judge_for(request, subject, loose))
     ):
         return False
     plain: dict[str, Any] = {
@@ -174,16 +173,14 @@ def _is_another_function(
     edges = grid(plain, scores=("random", "offset"), spread=(2, 200))
     drawn = engine.cases(recipe_for(request.contract, setup)[0], edges, 0)
     found = engine.search(drawn, of_values, judge_for(request, subject, setup))
-    return any(each.outcome == "failed" for each in found)
+    return any(each.status == "failed" for each in found)
 
 
 def _small(options: Options) -> int:
     return engine.SMALL + (options.min_length or 0)
 
 
-def _passes_small_cases(
-    request: Request, failure: Evidence, setup: Setup, options: Options
-) -> bool:
+def _passes_small_cases(request: Request, failure: Finding, setup: Setup, options: Options) -> bool:
     contract = contract_named(request.contract)
     if (options.form, options.fill) != (setup.options.form, setup.options.fill):
         usable = contract.default_dtypes(options)
@@ -196,7 +193,7 @@ def _passes_small_cases(
     stages: list[list[Edge]] = [[failure.case], [{}] * 6, [*[{}] * 20, *edges]]
     for some in stages:
         for drawn in engine.cases(build, some, len(some)):
-            if any(e.outcome in ("failed", "unsure") for e in engine.search([drawn], laws, judge)):
+            if any(e.status in ("failed", "unsure") for e in engine.search([drawn], laws, judge)):
                 return False
     return True
 

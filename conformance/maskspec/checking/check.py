@@ -16,7 +16,7 @@ from maskspec.checking.special_ids import special_ids
 from maskspec.checking.subject_setup import names_of, prepared
 from maskspec.core import engine, targets
 from maskspec.core.arrays import Arrays, dtype_name
-from maskspec.core.findings import Evidence
+from maskspec.core.findings import Finding
 from maskspec.core.keywords import ContractName, Conventions, Mode
 from maskspec.core.request import Request, one_at_a_time
 from maskspec.reporting.report import Report
@@ -99,26 +99,26 @@ def check(
         drawn = engine.cases(build, [*edges, *[{}] * count], request.seed)
         drawn.sort(key=lambda pair: found.size(pair[1]))
         judge = judge_for(request, subject, setup)
-        evidence = engine.search(drawn, with_gate(request), judge)
-        shown = counterexamples(request, subject, setup, evidence)
-    judged = {tuple(each.case.items()): each.size for each in evidence if each.case and each.law}
+        findings = engine.search(drawn, with_gate(request), judge)
+        shown = counterexamples(request, subject, setup, findings)
+    judged = {tuple(each.case.items()): each.size for each in findings if each.case and each.law}
     notes = list(reading.notes)
-    if coarser := sorted({each.condition for each in evidence} - {""}):
+    if coarser := sorted({each.note for each in findings} - {""}):
         notes.append(
             f"it rounds to {' and '.join(coarser)}, so values were compared at that precision"
         )
-    if refusals := [each.reason for each in evidence if each.outcome == "untried"]:
+    if refusals := [each.reason for each in findings if not each.law]:
         notes.append(f"{len(refusals)} cases were refused, and are not judged: {refusals[0]}")
     is_declared = options.causal is not None or options.see
     if setup.takes.get("mask", NO_DEFAULT) is not NO_DEFAULT and not is_declared:
         notes.append("without its mask it may be causal or two-way: declare causal to pin that")
     if found.differentiable and not setup.gradients:
         notes.append("not tried: gradients, which need torch arrays and gradients=True")
-    held = {each.law for each in evidence if each.outcome == "held"}
-    doubts = [Evidence(law, "unsure", reading.doubt) for law in held if reading.doubt]
+    held = {each.law for each in findings if each.status == "held"}
+    doubts = [Finding(law, "unsure", reading.doubt) for law in held if reading.doubt]
     words = target or list(filter(None, [None if options.see else targets.target_of(fn)]))
     return request.answer(
-        [*evidence, *gaps_left_by_crashes(request, setup, evidence), *doubts],
+        [*gaps_left_by_crashes(request, setup, findings), *findings, *doubts],
         shown,
         declared={**convention, **limits, "examples": examples},
         command=words and ["check", *words, "--as", contract],

@@ -8,7 +8,7 @@ import numpy as np
 from maskspec.checking.causes import cause_of
 from maskspec.checking.judge import judge_for
 from maskspec.core import engine
-from maskspec.core.findings import Evidence
+from maskspec.core.findings import Finding
 from maskspec.core.request import Request
 from maskspec.reporting.pictures import listed, side_by_side
 from maskspec.reporting.report import Counterexample
@@ -23,7 +23,7 @@ _LONG_CALLS = 80
 
 
 def counterexamples(
-    request: Request, subject: Subject, setup: Setup, evidence: Sequence[Evidence]
+    request: Request, subject: Subject, setup: Setup, findings: Sequence[Finding]
 ) -> dict[str, Counterexample]:
     contract, judge = contract_named(request.contract), judge_for(request, subject, setup)
     build, _ = recipe_for(contract.name, setup)
@@ -33,8 +33,8 @@ def counterexamples(
         return contract.size(case) <= LONGEST_REPEATED or bool(next(long_calls, 0))
 
     shown: dict[str, Counterexample] = {}
-    lead: Evidence | None = None
-    for law, first in request.failures(evidence):
+    lead: Finding | None = None
+    for law, first in request.failures(findings):
         # Most further laws echo the first, whose smallest case then serves for them too.
         echo = None
         if lead and lead.size <= first.size:
@@ -56,7 +56,7 @@ def _of_length(setup: Setup, like: Edge, length: int) -> list[Edge]:
     return edges if setup.options.allows_length(length) else []
 
 
-def _counterexample(name: str, failure: Evidence, cause: str | None) -> Counterexample:
+def _counterexample(name: str, failure: Finding, cause: str | None) -> Counterexample:
     trial, violation = failure.detail
     case = violation.case or trial.case
     arrays = {n: v for n, v in case.arguments.items() if isinstance(v, np.ndarray | list)}

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from maskspec.core.engine import Judge
-from maskspec.core.findings import Evidence
+from maskspec.core.findings import Finding
 from maskspec.core.request import Request
 from maskspec.runtime.randomness import reseed
 from maskspec_spec.cases import Case, Subject
@@ -46,9 +46,9 @@ def _judge_within_its_precision(law: Law[Any], trial: Trial) -> str:
 def judge_for(request: Request, subject: Subject, setup: Setup) -> Judge[Case]:
     contract = contract_named(request.contract)
 
-    def judge(case: Case, laws: Sequence[Law[Any]], earlier: object) -> Iterator[Evidence]:
+    def judge(case: Case, laws: Sequence[Law[Any]]) -> Iterator[Finding]:
         trial = Trial(contract, setup.options, subject, case)
-        evidence = partial(Evidence, size=trial.size)
+        finding = partial(Finding, size=trial.size)
         request.tick(f"a case of size {trial.size}", trial.size)
         reseed(request.seed)
         try:
@@ -56,15 +56,15 @@ def judge_for(request: Request, subject: Subject, setup: Setup) -> Judge[Case]:
         except Violation as crash:
             may_refuse = case.has_grouped_heads and setup.options.key_heads is None
             if may_refuse and isinstance(crash, Raised):
-                yield Evidence("", "untried", f"with fewer key heads it {crash}")
+                yield Finding("", "skipped", f"with fewer key heads it {crash}")
                 return
             for gate in (law for law in laws if law.rank == Rank.GATE):
-                yield evidence(gate.id, "failed", str(crash), detail=(trial, crash))
+                yield finding(gate.id, "failed", str(crash), detail=(trial, crash))
             return
         except Refused:
             return
         except NoEvidence as breakdown:
-            yield from (Evidence(law.id, "unsure", str(breakdown)) for law in laws)
+            yield from (Finding(law.id, "unsure", str(breakdown)) for law in laws)
             return
         for law in laws:
             try:
@@ -72,24 +72,24 @@ def judge_for(request: Request, subject: Subject, setup: Setup) -> Judge[Case]:
                     raise NoEvidence(f"{request.name} takes no {law.needs}")
                 precision = _judge_within_its_precision(law, trial)
             except NoEvidence as lack:
-                yield evidence(law.id, "not applicable", str(lack))
+                yield finding(law.id, "skipped", str(lack))
             except Violation as violation:
-                yield evidence(law.id, "failed", str(violation), detail=(trial, violation))
+                yield finding(law.id, "failed", str(violation), detail=(trial, violation))
             else:
-                yield evidence(law.id, "held", condition=precision)
+                yield finding(law.id, "held", note=precision)
 
     return judge
 
 
 def gaps_left_by_crashes(
-    request: Request, setup: Setup, evidence: Sequence[Evidence]
-) -> Iterator[Evidence]:
+    request: Request, setup: Setup, findings: Sequence[Finding]
+) -> Iterator[Finding]:
     """A waived crash must not let the laws that it kept from running pass unjudged."""
-    crashes = [law for law, _ in request.failures(evidence) if law.rank == Rank.GATE]
+    crashes = [law for law, _ in request.failures(findings) if law.rank == Rank.GATE]
     waived = all(law.id in (request.accept or {}) for law in crashes)
-    reached = {each.law for each in evidence}
+    reached = {each.law for each in findings}
     contract = contract_named(request.contract)
     for law in request.laws if crashes else ():
         if _applies(law, contract, setup) and (law.rank == Rank.CAUSE or law.id not in reached):
             reason = "no case that could judge it gave a result"
-            yield Evidence(law.id, "nothing judged" if waived else "untried", reason)
+            yield Finding(law.id, "skipped", reason, applies=waived)

@@ -83,4 +83,4 @@ def _holds(
     judge = judge_for(request, replace(reading.subject), reading.setup)
     drawn = engine.cases(recipe_for(request.contract, reading.setup)[0], edges, 0)
     found = (each for case in drawn for each in engine.search([case], laws, judge))
-    return all(each.outcome != "failed" for each in found)
+    return all(each.status != "failed" for each in found)

@@ -1,18 +1,18 @@
-"""Cases and laws give evidence. Hypothesis generates the cases, and shrinks those that fail."""
+"""Cases and laws give findings. Hypothesis generates the cases, and shrinks those that fail."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from maskspec.core.findings import Evidence
+from maskspec.core.findings import Finding
 from maskspec.reporting import progress
 from maskspec_spec.law import Law
 from maskspec_strategies.picking import Edge, Pick
 
 T = TypeVar("T")
 Build = Callable[[Pick], T]
-Judge = Callable[[T, Sequence[Law[Any]], Sequence[Evidence]], Iterable[Evidence]]
-"""Judges laws on one case, given earlier cases' evidence. A TimeoutError ends the search."""
+Judge = Callable[[T, Sequence[Law[Any]]], Iterable[Finding]]
+"""Judges laws on one case. A TimeoutError ends the search."""
 
 SMALL = 16
 
@@ -25,46 +25,46 @@ def cases(build: Build[T], edges: Sequence[Edge], seed: int) -> list[tuple[Edge,
 
 def search(
     drawn: Sequence[tuple[Edge, T]], laws: Sequence[Law[Any]], judge: Judge[T]
-) -> tuple[Evidence, ...]:
+) -> tuple[Finding, ...]:
     """Judge each case by every law that has not failed yet."""
-    evidence: list[Evidence] = []
+    findings: list[Finding] = []
     unbroken = list(laws)
     try:
         for done, (choices, case) in enumerate(drawn):
             if len(drawn) > 1:  # Shrinking tries one case at a time, and cannot count ahead.
                 progress.count(done, len(drawn))
-            for found in judge(case, tuple(unbroken), tuple(evidence)) if unbroken else ():
-                evidence.append(replace(found, case={**choices, **found.case}))
-                if found.outcome == "failed":
+            for found in judge(case, tuple(unbroken)) if unbroken else ():
+                findings.append(replace(found, case={**choices, **found.case}))
+                if found.status == "failed":
                     unbroken = [law for law in unbroken if law.id != found.law]
     except TimeoutError as limit:
-        evidence += [Evidence(law.id, "unsure", str(limit)) for law in unbroken]
-    return tuple(evidence)
+        findings += [Finding(law.id, "unsure", str(limit)) for law in unbroken]
+    return tuple(findings)
 
 
 def failure_among(
     drawn: Sequence[tuple[Edge, T]], law: Law[Any], judge: Judge[T]
-) -> Evidence | None:
-    return next((each for each in search(drawn, [law], judge) if each.outcome == "failed"), None)
+) -> Finding | None:
+    return next((each for each in search(drawn, [law], judge) if each.status == "failed"), None)
 
 
 def smallest(
-    failure: Evidence,
+    failure: Finding,
     law: Law[Any],
     build: Build[T],
     judge: Judge[T],
     shorter: Callable[[int], Sequence[Edge]],
     affordable: Callable[[T], bool],
     is_shrunk: bool = False,
-) -> Evidence:
+) -> Finding:
     """Shrink a failure. A shorter case may need other values too, while shrinking changes one
     choice at a time: so Hypothesis then searches the `shorter` edges of one step less.
     """
     from maskspec_strategies.backend import shrunk
 
-    found: dict[object, Evidence | None] = {}
+    found: dict[object, Finding | None] = {}
 
-    def no_longer_than(longest: int, edges: Sequence[Edge]) -> Evidence | None:
+    def no_longer_than(longest: int, edges: Sequence[Edge]) -> Finding | None:
         def fails(drawn: tuple[Edge, T]) -> bool:
             result = failure_among([drawn], law, judge) if affordable(drawn[1]) else None
             found[tuple(drawn[0].items())] = result

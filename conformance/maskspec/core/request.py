@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any, ParamSpec, get_args
 
 from maskspec.core import targets
-from maskspec.core.findings import Evidence
+from maskspec.core.findings import Finding, Proof
 from maskspec.core.keywords import Mode
 from maskspec.core.verdict import verdict
 from maskspec.reporting import progress
@@ -90,9 +90,9 @@ class Request:
         ):
             raise SetupError(f"seconds must be a positive number, not {self.seconds!r}")
 
-    def failures(self, evidence: Iterable[Evidence]) -> list[tuple[Law[Any], Evidence]]:
+    def failures(self, findings: Iterable[Finding]) -> list[tuple[Law[Any], Finding]]:
         """Each law that failed, the most telling first, and waived ones last."""
-        failed = {each.law: each for each in evidence if each.outcome == "failed"}
+        failed = {each.law: each for each in findings if each.status == "failed"}
         broken = [(law, failed[law.id]) for law in laws_of(self.contract) if law.id in failed]
         return sorted(broken, key=lambda pair: pair[0].id in (self.accept or {}))
 
@@ -105,7 +105,7 @@ class Request:
 
     def answer(
         self,
-        evidence: Sequence[Evidence],
+        findings: Sequence[Finding],
         counterexamples: Mapping[str, Counterexample],
         *,
         declared: Mapping[str, object],
@@ -114,6 +114,7 @@ class Request:
         cases: int,
         sizes: list[int],
         notes: list[str],
+        proofs: Sequence[Proof] = (),
         after_options: Sequence[str] = (),
         **more: Any,
     ) -> Report:
@@ -124,7 +125,7 @@ class Request:
         __tracebackhide__ = True
         shown = {law.id for law in self.laws} | counterexamples.keys()
         laws = [law for law in laws_of(self.contract) if law.id in shown]
-        status, results = verdict(laws, evidence, list(self.law_ids or ()), self.accept)
+        status, results = verdict(laws, findings, proofs, list(self.law_ids or ()), self.accept)
         for law_id, found in counterexamples.items():
             reason = found.message if results[law_id].status == "failed" else results[law_id].reason
             results[law_id] = replace(results[law_id], reason=reason, counterexample=found)

@@ -1,25 +1,29 @@
-"""The verdict, as a pure function of the evidence. Every entrance shares these rules."""
+"""The verdict, as a pure function of the findings and proofs. Every entrance shares these rules."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from maskspec.core.findings import DOUBTS, Evidence, Outcome
+from maskspec.core.findings import Finding, Proof
 from maskspec.reporting.report import LawResult, LawStatus, Status
 from maskspec_spec.law import Law, Rank
 
 
 def verdict(
     laws: Sequence[Law[Any]],
-    evidence: Sequence[Evidence],
+    findings: Sequence[Finding],
+    proofs: Sequence[Proof] = (),
     named: Collection[str] = (),
     accept: Mapping[str, str] | None = None,
 ) -> tuple[Status, dict[str, LawResult]]:
     """`named` laws were asked for by id, so they must not pass unjudged."""
     results = {}
     for law in laws:
-        result = _result(law, [each for each in evidence if each.law == law.id])
+        result = _result(
+            law,
+            [each for each in findings if each.law == law.id],
+            [each for each in proofs if each.law == law.id],
+        )
         if result.status == "not_run" and law.id in named:
             reason = f"it is named in laws, but cannot run: {result.reason}"
             result = replace(result, status="inconclusive", reason=reason)
@@ -33,68 +37,61 @@ def verdict(
     return "pass" if judged and "inconclusive" not in statuses else "inconclusive", results
 
 
-def with_unmoved_settled(evidence: Sequence[Evidence]) -> list[Evidence]:
-    """A law that something must move fails if every case ran, and nothing ever did."""
-    unsettled = {e.law for e in evidence if e.outcome in ("held", *DOUBTS)}
-    unmoved = {e.law: e for e in reversed(evidence) if e.outcome == "unmoved"}
-    failed = [replace(e, outcome="failed") for law, e in unmoved.items() if law not in unsettled]
-    return [*evidence, *failed]
-
-
-def _result(law: Law[Any], evidence: Iterable[Evidence]) -> LawResult:
-    found: dict[Outcome, list[Evidence]] = defaultdict(list)
-    for each in evidence:
-        found[each.outcome].append(each)
-    held = len(found["held"] + found["rounding"] + found["rounding in float64"])
-    proved = bool(found["proved"] or found["covered"]) and not found["unproved"]
-    doubts = [each for outcome in DOUBTS for each in found[outcome]]
-    # Rounding that joins steps, as an FFT's does, shows in float64 too. A small leak may not.
-    explained = {each.mode for each in found["rounding in float64"]}
-    doubts += [each for each in found["rounding"] if not proved and each.mode not in explained]
+def _result(law: Law[Any], findings: Sequence[Finding], proofs: Sequence[Proof]) -> LawResult:
+    held, failed, unsure, skipped = (
+        [each for each in findings if each.status == status]
+        for status in ("held", "failed", "unsure", "skipped")
+    )
     if not held:
-        doubts += found["nothing judged"]
-
+        unsure += [each for each in skipped if each.applies]
     status: LawStatus
-    if found["failed"]:
-        status, reason = "failed", found["failed"][0].reason
-    elif doubts:
-        status, reason = "inconclusive", doubts[0].reason
+    if failed:
+        status, reason = "failed", failed[0].reason
+    elif unsure:
+        status, reason = "inconclusive", unsure[0].reason
     elif not held:
-        lacks = found["untried"] + found["not applicable"]
-        status, reason = "not_run", lacks[0].reason if lacks else "no case could judge it"
-    elif proved and found["covered"]:
-        traces = found["covered"] + found["proved"]
-        sampled = ", ".join(sorted({name for each in found["covered"] for name in each.sampled}))
-        part = f"by experiment, and for {law.provable_part} " if law.provable_part else ""
-        status = "held"
-        reason = (
-            f"{part}every pair of steps is covered {_places(traces)}: "
-            f"{sampled} kept steps apart when sampled, and the rest is traced"
-        )
-    elif proved and law.provable_part:
-        places = _places(found["proved"])
-        status, reason = "held", f"by experiment, and proved for {law.provable_part}: {places}"
-    elif proved:
-        status, reason = "proved", f"proved {_places(found['proved'])}"
-    elif cleared := [each for each in found["cleared"] if each.columns]:
-        status = "held"
+        status, reason = "not_run", skipped[0].reason if skipped else "no case could judge it"
+    else:
+        status, reason = _strength(law, proofs)
+    return LawResult(law.id, status, law.summary, reason, len(held) + len(failed))
+
+
+def _strength(law: Law[Any], proofs: Sequence[Proof]) -> tuple[LawStatus, str]:
+    """Of a law that held. It is proved only if every trace that was tried proves all of it."""
+    general = [each for each in proofs if each.is_for_all_values]
+    if not general:
+        return "held", ""
+    if any(each.open_columns for each in general):
+        if not (of_batches := [each for each in proofs if not each.is_for_all_values]):
+            return "held", "by experiment"
         reason = (
             "by experiment, and every pair of steps is covered: "
-            f"{_places(cleared)} by a trace that holds for the sampled values and weights"
+            f"{_places(of_batches)} by a trace that holds for the sampled values and weights"
         )
-        if sampled := ", ".join(sorted({name for each in cleared for name in each.sampled})):
+        if sampled := _sampled(of_batches):
             reason += f", round {sampled}, which kept steps apart when sampled"
-    else:
-        status, reason = "held", "by experiment" if found["unproved"] else ""
-    return LawResult(law.id, status, law.summary, reason, held + len(found["failed"]))
+        return "held", reason
+    if sampled := _sampled(general):
+        part = f"by experiment, and for {law.provable_part} " if law.provable_part else ""
+        return "held", (
+            f"{part}every pair of steps is covered {_places(general)}: "
+            f"{sampled} kept steps apart when sampled, and the rest is traced"
+        )
+    if law.provable_part:
+        return "held", f"by experiment, and proved for {law.provable_part}: {_places(general)}"
+    return "proved", f"proved {_places(general)}"
 
 
-def _places(proofs: Sequence[Evidence]) -> str:
-    conditions: dict[str, list[str]] = {}
-    for condition in dict.fromkeys(proof.condition for proof in proofs):
-        sizes = sorted({proof.size for proof in proofs if proof.condition == condition})
-        conditions.setdefault(", ".join(map(str, sizes)), []).append(condition)
-    return "; ".join(f"at length {sizes} in {' / '.join(c)}" for sizes, c in conditions.items())
+def _sampled(proofs: Sequence[Proof]) -> str:
+    return ", ".join(sorted({name for each in proofs for name in each.sampled}))
+
+
+def _places(proofs: Sequence[Proof]) -> str:
+    variants: dict[str, list[str]] = {}
+    for variant in dict.fromkeys(proof.variant for proof in proofs):
+        lengths = sorted({proof.length for proof in proofs if proof.variant == variant})
+        variants.setdefault(", ".join(map(str, lengths)), []).append(variant)
+    return "; ".join(f"at length {lengths} in {' / '.join(v)}" for lengths, v in variants.items())
 
 
 def _waived(result: LawResult, accept: Mapping[str, str]) -> LawResult:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from maskspec.leakage.comparison import gap_between
-from maskspec.leakage.subject import Model, Output
-from maskspec.runtime.variants import Conditions
+from maskspec.leakage.outputs import Output
+from maskspec.leakage.subject import Subject
+from maskspec.runtime.variants import Variant
 from maskspec_spec.batch import Batch
 from maskspec_spec.models import Experiment
 
@@ -16,31 +17,28 @@ _KEPT = 2
 class Calls:
     """Every call starts from one random state, and from the modules as they were made ready."""
 
-    model: Model
+    subject: Subject
     seed: int
-    _first: dict[tuple[Batch, Conditions], Output] = field(default_factory=dict)
+    _first: dict[tuple[Batch, Variant], Output] = field(default_factory=dict)
 
-    def run(self, batch: Batch, conditions: Conditions) -> Output:
-        return self.model.run(batch, conditions, self.seed)
+    def run(self, batch: Batch, variant: Variant) -> Output:
+        return self.subject.call(batch, variant, self.seed)
 
-    def first(self, batch: Batch, conditions: Conditions) -> Output:
+    def first(self, batch: Batch, variant: Variant) -> Output:
         """An experiment's first call, which many experiments share."""
-        if (batch, conditions) not in self._first:
+        if (batch, variant) not in self._first:
             if len(self._first) == _KEPT:
                 del self._first[next(iter(self._first))]
-            self._first[batch, conditions] = self.run(batch, conditions)
-        return self._first[batch, conditions]
+            self._first[batch, variant] = self.run(batch, variant)
+        return self._first[batch, variant]
 
-    def has_run(self, batch: Batch, conditions: Conditions) -> bool:
-        return (batch, conditions) in self._first
-
-    def second(self, experiment: Experiment, conditions: Conditions) -> Output:
+    def second(self, experiment: Experiment, variant: Variant) -> Output:
         for number, batch in enumerate(experiment.after):
-            self.model.run(batch, conditions, self.seed, fresh=not number)
+            self.subject.call(batch, variant, self.seed, fresh=not number)
         pieces, fresh = experiment if experiment.splits else None, not experiment.after
-        return self.model.run(experiment.second, conditions, self.seed, pieces=pieces, fresh=fresh)
+        return self.subject.call(experiment.second, variant, self.seed, pieces=pieces, fresh=fresh)
 
     def difference(self, one: Output, other: Output, experiment: Experiment) -> float:
         """The gap between two calls on batches of one shape, at an experiment's judged outputs."""
         in_place = replace(experiment, moved=None, reversed_rows=False, change="")
-        return gap_between(self.model, one, other, in_place).size
+        return gap_between(self.subject, one, other, in_place).size

@@ -1,16 +1,17 @@
 """Measuring the difference between an experiment's two calls."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from maskspec.core.arrays import to_numpy
-from maskspec.leakage.subject import Model, Output
+from maskspec.leakage.outputs import Output
+from maskspec.leakage.subject import Subject
 from maskspec.runtime.variants import (
-    Conditions,
+    Variant,
 )
 from maskspec_spec import tolerance
 from maskspec_spec.floats import Array, Bools
@@ -33,7 +34,7 @@ class Gap:
     values: tuple[float, float] = (0.0, 0.0)
     unreadable: bool = False
     """Whether a NaN, other than leading ones that both calls share, hid some of it."""
-    conditions: Conditions = ()
+    variant: Variant = field(default_factory=Variant)
     threshold: float = 0.0
     """For a leak, the size that it had to pass."""
     by_step: Array | None = None
@@ -43,14 +44,14 @@ class Gap:
 
 
 def judged_pairs(
-    model: Model, first: Output, second: Output, experiment: Experiment
+    subject: Subject, first: Output, second: Output, experiment: Experiment
 ) -> Iterator[tuple[str, int, Tensor, Tensor, Tensor]]:
     """Each path and row, with some judged columns and both calls' values at them."""
     # `step` may name its first array differently from `fn`.
     others = {next(iter(first.values)): next(iter(second.values.values())), **second.values}
     for path, ones in first.values.items():
         other = others.get(path)
-        if other is None or (experiment.change and path in model.per_key):
+        if other is None or (experiment.change and path in subject.layout.per_key):
             continue
         if ones.shape[2] != other.shape[2]:
             raise Violation(f"returned {ones.shape[2]} features, and then {other.shape[2]}")
@@ -71,11 +72,11 @@ def _at(values: Tensor, columns: Tensor) -> Tensor:
     return values[start:stop] if stop - start == len(columns) else values[columns]
 
 
-def gap_between(model: Model, first: Output, second: Output, experiment: Experiment) -> Gap:
+def gap_between(subject: Subject, first: Output, second: Output, experiment: Experiment) -> Gap:
     """Raises NoEvidence if the calls share no judged number."""
     worst, unreadable, compared = Gap(experiment), False, False
     by_step = np.zeros(experiment.judged.shape)
-    for path, row, columns, a, b in judged_pairs(model, first, second, experiment):
+    for path, row, columns, a, b in judged_pairs(subject, first, second, experiment):
         if a.dtype == b.dtype and torch.equal(a, b):
             compared = True
             continue

@@ -1,6 +1,6 @@
 """From each failure of a model to the smallest, and to the words and pictures that show it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 
 from maskspec.core import engine
-from maskspec.core.findings import Evidence
+from maskspec.core.findings import Finding
 from maskspec.leakage.calls import Calls
 from maskspec.leakage.comparison import Gap, gap_between
 from maskspec.leakage.crossing import crossing
-from maskspec.leakage.outcomes import outcome_of
-from maskspec.leakage.subject import Model
+from maskspec.leakage.significance import WithinRounding, fault_in
+from maskspec.leakage.subject import Subject
 from maskspec.reporting.pictures import cropped, listed
-from maskspec.reporting.report import Counterexample, Picture, Reach
-from maskspec.runtime.variants import Condition, named
+from maskspec.reporting.report import Counterexample, Picture
 from maskspec_spec.batch import Batch
 from maskspec_spec.floats import Array
-from maskspec_spec.interface import Interface, valid_name
+from maskspec_spec.interface import valid_name
 from maskspec_spec.law import Law, NoEvidence, Violation
 from maskspec_spec.models import Experiment, ModelCase
 from maskspec_spec.streams import TIME
@@ -30,86 +29,92 @@ from maskspec_strategies.stream_values import differing
 Cell = tuple[str, int, int]
 """A stream, a row and a step."""
 Narrowed = tuple[ModelCase, int, int]
-"""A case with one cut, how many cells of its edits are changed, and how many of those differ."""
+"""A case with one cut, how many cells of its perturbations are changed, and how many of those differ."""
 
 _MAP_STEPS = 8
+_ATTEMPTS = 200
 _IN_PLACE_ATTEMPTS = 24
 _EVERY_CELL = 2**20
 
 
 def counterexample(
-    model: Model, name: str, law: Law[Any], failure: Evidence, attempts: int, in_full: bool
+    subject: Subject, name: str, law: Law[Any], failure: Finding, in_full: bool
 ) -> Counterexample:
-    """Shrinking tries at most `attempts` cases. `in_full` adds the map, which takes more calls."""
+    """`in_full` shrinks for longer and adds the map, both of which take more calls."""
     found: Gap = failure.detail
     if found.experiment.must_move:
         call = f"{name} on every case"
         return Counterexample("no output moves with the newest cell that it may read", call)
-    original, budget = found.experiment.first, iter(range(attempts, 0, -1))
+    original, budget = (
+        found.experiment.first,
+        iter(range(_ATTEMPTS // (1 if in_full else 4), 0, -1)),
+    )
 
     def build(pick: Pick) -> Narrowed:
         # Where the length cannot shrink, a second row keeps the call as it is really made.
-        least_rows = min(len(original.valid), 2) if model.interface.pinned else 1
-        case = model_case(pick, model.interface, max(original.length, failure.size), least_rows)
+        least_rows = min(len(original.valid), 2) if subject.interface.pinned else 1
+        case = model_case(pick, subject.interface, max(original.length, failure.size), least_rows)
         cuts = [pick.integer("column", 0, len(case.columns) - 1)] if law.by_cuts else [0]
         cells = sum(len(values) * values.shape[1] for values in case.batch.values.values())
         case = replace(case, cuts=cuts, single_steps=failure.case["single steps"][0])
         return case, pick.integer("changed", 1, cells), pick.integer("differing", 1, cells)
 
-    def judge(narrowed: Narrowed, *_: object) -> Iterator[Evidence]:
+    def judge(narrowed: Narrowed, *_: object) -> Iterator[Finding]:
         case = narrowed[0]
         with suppress(NoEvidence):
             if law.dependency:
                 law.dependency(case)
             for experiment in law.judge(case):
-                if gap := _gap_again(model, _part(experiment, *narrowed[1:]), found, case.seed):
-                    yield Evidence(law.id, "failed", size=case.batch.length, detail=(gap, case))
+                if gap := _gap_again(subject, _part(experiment, *narrowed[1:]), found, case.seed):
+                    yield Finding(law.id, "failed", size=case.batch.length, detail=(gap, case))
                     return
 
     def shorter(length: int) -> list[Edge]:
         columns = range(length) if law.by_cuts else [0]
         edges: list[Edge] = [{**start.case, "length": length, "column": n} for n in columns]
-        return edges if model.interface.allows(length) else []
+        return edges if subject.interface.allows(length) else []
 
     whole = {"changed": _EVERY_CELL, "differing": _EVERY_CELL}
     start = replace(failure, case={**failure.case, **whole})
     best = engine.smallest(start, law, build, judge, shorter, lambda _: bool(next(budget, 0)))
     first_case = engine.cases(build, [start.case], 0)[0][1][0]
     gap, case = (found, first_case) if best is start else best.detail
-    details, pictures = _details(model, gap, case), []
+    details, pictures = _details(subject, gap, case), []
     with suppress(Violation, NoEvidence):
-        details |= crossing(model, case, gap)
-        pictures = _map(model, first_case, found, gap) if in_full and not gap.message else []
+        details |= crossing(subject, case, gap)
+        pictures = _map(subject, first_case, found, gap) if in_full and not gap.message else []
     batch = gap.experiment.first
     call = f"{name} on {_counted(len(batch.valid), 'row')} of {_counted(batch.length, 'step')}"
-    message = gap.message or _message(model, gap)
+    message = gap.message or _message(subject, gap)
     return Counterexample(message, call, _inputs(gap.experiment), pictures, details, batch.length)
 
 
 def counterexample_in_place(
-    model: Model, case: ModelCase, found: Gap
+    subject: Subject, case: ModelCase, found: Gap
 ) -> tuple[Counterexample, tuple[int, list[int]]]:
-    """In a batch that must keep its shape, only the edit shrinks. With the faulty row and steps."""
+    """In a batch that must keep its shape, only the perturbation shrinks. With the faulty row and steps."""
     gap, budget = found, iter(range(_IN_PLACE_ATTEMPTS, 0, -1))
     if found.experiment.must_move:
         steps = [
             int(case.output_steps[column]) for column in np.argwhere(found.experiment.judged)[:1, 1]
         ]
-        edited = [step for _, row, step in _changed(found.experiment) if row == _judged_row(found)]
+        perturbed = [
+            step for _, row, step in changed_cells(found.experiment) if row == _judged_row(found)
+        ]
         message = "no scored prediction moves with the input just before its target"
         return Counterexample(message, "", size=case.batch.length), (
             _judged_row(found),
-            [*steps, *(s + 1 for s in edited[:1] if s + 1 < case.batch.length)],
+            [*steps, *(s + 1 for s in perturbed[:1] if s + 1 < case.batch.length)],
         )
-    count = len(_changed(found.experiment))
+    count = len(changed_cells(found.experiment))
 
-    def judge(changed: int, *_: object) -> Iterator[Evidence]:
+    def judge(changed: int, *_: object) -> Iterator[Finding]:
         if smaller := _gap_again(
-            model, _part(found.experiment, changed, changed), found, case.seed
+            subject, _part(found.experiment, changed, changed), found, case.seed
         ):
-            yield Evidence("", "failed", detail=smaller)
+            yield Finding("", "failed", detail=smaller)
 
-    start = Evidence("", "failed", case={"changed": count}, detail=found)
+    start = Finding("", "failed", case={"changed": count}, detail=found)
     if count > 1 and not found.message:
         law = Law("", judge, ())
         gap = engine.smallest(
@@ -120,18 +125,18 @@ def counterexample_in_place(
             lambda _: [],
             lambda _: bool(next(budget, 0)),
         ).detail
-        gap = _gap_again(model, _part(gap.experiment, count, 1), found, case.seed) or gap
+        gap = _gap_again(subject, _part(gap.experiment, count, 1), found, case.seed) or gap
     details = {}
     with suppress(Violation, NoEvidence):
-        details = crossing(model, case, gap)
+        details = crossing(subject, case, gap)
     row, column, _ = gap.cell
     sources = [
         step
-        for name, at, step in _changed(gap.experiment)[-1:]
+        for name, at, step in changed_cells(gap.experiment)[-1:]
         if at == row and case.batch.axes[name] == TIME
     ]
     shown = Counterexample(
-        gap.message or _message(model, gap), "", details=details, size=case.batch.length
+        gap.message or _message(subject, gap), "", details=details, size=case.batch.length
     )
     return shown, (row, [int(case.output_steps[column]), *sources])
 
@@ -140,43 +145,12 @@ def _judged_row(gap: Gap) -> int:
     return int(gap.experiment.judged.any(axis=1).argmax())
 
 
-def with_hint(
-    found: Counterexample,
-    gap: Gap,
-    interface: Interface,
-    reach: Mapping[str, Reach],
-    measured_in: Condition,
-) -> Counterexample:
-    """Add what the streams' reach says about the likely cause."""
-    measured = {name: each for name, each in reach.items() if each.back is not None}
-    edited_rows = {row for _, row, _ in _changed(gap.experiment)}
-    across_rows = edited_rows and gap.cell[0] not in edited_rows and measured_in in gap.conditions
-    hint = None
-    if gap.experiment.must_move:
-        ahead = ", ".join(f"{name} reaches {each.ahead} ahead" for name, each in measured.items())
-        hint = f"{ahead}: look for a second shift, or declare the see= that is meant"
-    elif across_rows and measured and all(r.back == 0 == r.ahead for r in measured.values()):
-        hint = (
-            "it mixes rows and never steps: if it takes (T, B, ...), set batch_first or transpose"
-        )
-    elif tied := _tied_streams(gap.experiment, interface):
-        hint = f"{tied[0]} holds equal values here: if such steps are one event, declare clock="
-    return replace(found, details={**found.details, "hint": hint}) if hint else found
-
-
-def _tied_streams(experiment: Experiment, interface: Interface) -> list[str]:
-    rising = [name for name, stream in interface.streams.items() if stream.rising]
-    calls = (experiment.first, experiment.second)
-    tied = [name for name in rising if not all(np.diff(c.values[name]).all() for c in calls)]
-    return [] if interface.clock else tied
-
-
 def _counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def _changed(experiment: Experiment) -> list[Cell]:
-    """The cells that an edit changes, the earliest first."""
+def changed_cells(experiment: Experiment) -> list[Cell]:
+    """The cells that a perturbation changes, the earliest first."""
     cells = []
     for name, old in () if experiment.change else experiment.first.values.items():
         differs = differing(old, experiment.second.values[name])
@@ -185,10 +159,10 @@ def _changed(experiment: Experiment) -> list[Cell]:
 
 
 def _part(experiment: Experiment, changed: int, unequal: int) -> Experiment:
-    """An edit of its first `changed` cells, of which all but the last few are in both calls."""
-    cells = _changed(experiment)[:changed]
+    """A perturbation of its first `changed` cells, of which all but the last few are in both calls."""
+    cells = changed_cells(experiment)[:changed]
 
-    def with_edits(some: Sequence[Cell]) -> Batch:
+    def with_changes(some: Sequence[Cell]) -> Batch:
         values = {name: stream.copy() for name, stream in experiment.first.values.items()}
         for name, row, step in some:
             values[name][row, step] = experiment.second.values[name][row, step]
@@ -196,33 +170,33 @@ def _part(experiment: Experiment, changed: int, unequal: int) -> Experiment:
 
     if not cells:
         return experiment
-    return replace(experiment, first=with_edits(cells[:-unequal]), second=with_edits(cells))
+    return replace(experiment, first=with_changes(cells[:-unequal]), second=with_changes(cells))
 
 
-def _gap_again(model: Model, experiment: Experiment, found: Gap, seed: int) -> Gap | None:
+def _gap_again(subject: Subject, experiment: Experiment, found: Gap, seed: int) -> Gap | None:
     """The noise has been measured once, so a smaller case need only pass the same threshold."""
-    conditions = found.conditions
+    variant = found.variant
     if bool(experiment.change) != bool(found.experiment.change) or experiment.needs_align:
         return None
-    calls = Calls(model, seed)
-    with suppress(Violation, NoEvidence):
+    calls = Calls(subject, seed)
+    with suppress(Violation, NoEvidence, WithinRounding):
         if found.message or not experiment.judged.any():
-            return outcome_of(calls, experiment, conditions)[2]
+            return fault_in(calls, experiment, variant)
         first, second = (
-            calls.run(experiment.first, conditions),
-            calls.second(experiment, conditions),
+            calls.run(experiment.first, variant),
+            calls.second(experiment, variant),
         )
-        gap = replace(gap_between(model, first, second, experiment), conditions=conditions)
+        gap = replace(gap_between(subject, first, second, experiment), variant=variant)
         return gap if gap.size > found.threshold else None
     return None
 
 
 def _inputs(experiment: Experiment) -> dict[str, str]:
     first, inputs = experiment.first, {}
-    edited = {cell[0] for cell in _changed(experiment)}
+    perturbed = {cell[0] for cell in changed_cells(experiment)}
     for stream, values in first.values.items():
         inputs[stream] = listed(values)
-        if stream in edited:
+        if stream in perturbed:
             inputs[f"{stream}'"] = listed(experiment.second.values[stream])
     if not first.valid.all():
         inputs["valid"] = listed(first.valid)
@@ -232,12 +206,12 @@ def _inputs(experiment: Experiment) -> dict[str, str]:
     return inputs
 
 
-def _details(model: Model, gap: Gap, case: ModelCase) -> dict[str, str]:
+def _details(subject: Subject, gap: Gap, case: ModelCase) -> dict[str, str]:
     (row, column, feature), batch = gap.cell, gap.experiment.first
     where = f"row {row}, column {column}, feature {feature}"
     if gap.path not in ("", "output"):
         where += f" of {gap.path}"
-    under = named(gap.conditions) if model.arrays == "torch" else f"{model.arrays} arrays"
+    under = str(gap.variant) if subject.arrays == "torch" else f"{subject.arrays} arrays"
     if batch.omitted:
         under += f", without {' and '.join(sorted(batch.omitted))}"
     return {
@@ -246,9 +220,9 @@ def _details(model: Model, gap: Gap, case: ModelCase) -> dict[str, str]:
     }
 
 
-def _message(model: Model, gap: Gap) -> str:
+def _message(subject: Subject, gap: Gap) -> str:
     experiment, (row, column, _) = gap.experiment, gap.cell
-    interface = model.interface
+    interface = subject.interface
     victim = f"the prediction for step {interface.output_steps(experiment.first.length)[column]}"
     if interface.pooled:
         victim = "the output"
@@ -256,7 +230,7 @@ def _message(model: Model, gap: Gap) -> str:
         victim = f"output column {column}"
     if len(experiment.first.valid) > 1:
         victim += f" of row {row}"
-    if not (cells := _changed(experiment)):
+    if not (cells := changed_cells(experiment)):
         return f"{victim} changes when {experiment.change}"
     stream, source_row, source = cells[0]
     what, declared = experiment.culprit, interface.streams[stream]
@@ -269,28 +243,28 @@ def _message(model: Model, gap: Gap) -> str:
     return f"{victim} depends on {f'{stream}[{source}]' if declared.axis else stream}, {what}"
 
 
-def _map(model: Model, case: ModelCase, found: Gap, smallest: Gap) -> list[Picture]:
+def _map(subject: Subject, case: ModelCase, found: Gap, smallest: Gap) -> list[Picture]:
     """Which outputs move with which steps of the guilty stream, near the leak as first found."""
-    cells, row, batch = _changed(smallest.experiment), found.cell[0], case.batch
+    cells, row, batch = changed_cells(smallest.experiment), found.cell[0], case.batch
     if not cells or cells[0][1] != smallest.cell[0]:
         return []
     stream, _, step = cells[0]
     valid = batch.valid_on(batch.axes[stream])
     steps_in = valid.shape[1]
     outputs, inputs = _around(smallest.cell[1], len(case.columns)), _around(step, steps_in)
-    first = model.run(batch, found.conditions, case.seed)
+    first = subject.call(batch, found.variant, case.seed)
     may_read = case.sight() & case.within_documents()
     moves, allowed = np.zeros((2, len(outputs), len(inputs)), bool)
     for place, source in enumerate(inputs):
         cell = {stream: (np.arange(steps_in) == source) & case.in_row(row)}
-        edit = case.edit(cell, case.real, "")
-        second = model.run(edit.second, found.conditions, case.seed)
+        perturbation = case.perturbation(cell, case.real, "")
+        second = subject.call(perturbation.second, found.variant, case.seed)
         allowed[:, place] = may_read.readers(cell)[row, outputs] & valid[row, source]
         for line, column in enumerate(outputs):
-            one = replace(edit, judged=(case.columns == column) & case.in_row(row))
-            moves[line, place] = gap_between(model, first, second, one).size > found.threshold
+            one = replace(perturbation, judged=(case.columns == column) & case.in_row(row))
+            moves[line, place] = gap_between(subject, first, second, one).size > found.threshold
     allowed |= ~case.real[row, outputs, None]
-    steps = outputs if model.interface.width_at else case.output_steps[outputs]
+    steps = outputs if subject.interface.width_at else case.output_steps[outputs]
     caption = f"outputs {steps[0]}-{steps[-1]} down, {stream}[{inputs[0]}-{inputs[-1]}] across"
     caption += f", in a run of {batch.length} steps"
     return [

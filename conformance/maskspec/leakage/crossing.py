@@ -1,7 +1,7 @@
 """The module and line that a failure comes from, found by walking back through recorded calls.
 
-Edits mark the elements of each recorded result. An element is the victim's own if it moves with the
-victim's step, and with no later one.
+Perturbations mark the elements of each recorded result. An element is the victim's own if it moves
+with the victim's step, and with no later one.
 """
 
 from collections import defaultdict
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +17,7 @@ from torch import Tensor, nn
 
 from maskspec.leakage.comparison import Gap, floor_for
 from maskspec.leakage.recording import Record, moved, recording
-from maskspec.leakage.subject import Model
-from maskspec.runtime.variants import COMPILED
+from maskspec.leakage.subject import Arguments, Run, Subject
 from maskspec_spec.batch import Batch
 from maskspec_spec.law import Violation
 from maskspec_spec.models import ModelCase
@@ -31,36 +31,39 @@ _PER_STEP = ("embedding",)
 _RELABELLING = ("permute", "unsqueeze", "squeeze")
 
 
-def crossing(model: Model, case: ModelCase, gap: Gap) -> dict[str, str]:
-    if model.arrays != "torch":
+def crossing(subject: Subject, case: ModelCase, gap: Gap) -> dict[str, str]:
+    if subject.arrays != "torch":
         return {}
-    locate = _by_values if gap.experiment.change else _by_edits
+    locate = _by_values if gap.experiment.change else _by_perturbing
     if gap.message:
         locate = _by_symptom
     case = replace(case, batch=gap.experiment.first)
     for fused in (False, True):  # Fused kernels hide their modules, but may be the ones that leak.
         with suppress(Violation):
-            if found := locate(case, gap, partial(_recorded, model, gap, case.seed, fused)):
-                return _described(model, found)
+            if found := locate(case, gap, partial(_recorded, subject, gap, case.seed, fused)):
+                return _described(subject, found)
     return {}
 
 
 def _recorded(
-    model: Model, gap: Gap, seed: int, fused: bool, batch: Batch, as_second: bool = False
+    subject: Subject, gap: Gap, seed: int, fused: bool, batch: Batch, as_second: bool = False
 ) -> tuple[list[Record], int]:
-    experiment, records = gap.experiment, list[Record]()
-    conditions = tuple(condition for condition in gap.conditions if condition != COMPILED)
-    model.make_ready(conditions)
-    for earlier in experiment.after if as_second else ():
-        model.run(earlier, conditions, seed, fresh=False)
-    inputs = model.inputs(batch, conditions)
-    with model.calling(conditions, seed), recording(records, [*inputs.values()], fused) as maker:
-        if as_second and experiment.splits:
-            arrays = model.stepped(inputs, experiment)
-        else:
-            arrays = model.invoke(batch, inputs)
-        output = arrays.get(gap.path, next(iter(arrays.values())))
-        return records, maker(output) if isinstance(output, Tensor) else -1
+    experiment, records, makers = gap.experiment, list[Record](), list[int]()
+
+    def recorded(run: Run, inputs: Arguments) -> dict[str, Any]:
+        with recording(records, [*inputs.values()], fused) as maker:
+            arrays = run(inputs)
+            output = arrays.get(gap.path, next(iter(arrays.values())))
+            makers.append(maker(output) if isinstance(output, Tensor) else -1)
+        return arrays
+
+    call = partial(subject.call, variant=replace(gap.variant, compiled=False), seed=seed)
+    earlier = experiment.after if as_second else ()
+    for number, each in enumerate(earlier):
+        call(each, fresh=not number)
+    pieces = experiment if as_second and experiment.splits else None
+    call(batch, pieces=pieces, fresh=not earlier, through=recorded)
+    return records, makers[0]
 
 
 def _own_and_later(
@@ -75,12 +78,12 @@ def _own_and_later(
         own = {name: newest[name] for name in bound}
     elif case.interface.pooled:
         own = {name: ~pads & case.in_row(row) for name, pads in case.pads().items()}
-    edits = (case.redraw(batch, cells) for cells in (own, sight.hidden_from(column)))
-    of_own, of_later = (moved(base, record(edit)[0]) for edit in edits)
+    batches = (case.redraw(batch, cells) for cells in (own, sight.hidden_from(column)))
+    of_own, of_later = (moved(base, record(each)[0]) for each in batches)
     return of_own, of_later
 
 
-def _by_edits(case: ModelCase, gap: Gap, record: Recorder) -> Record | None:
+def _by_perturbing(case: ModelCase, gap: Gap, record: Recorder) -> Record | None:
     """Back to where the culprit meets the victim's step, and on to whatever brought it there."""
     records, number = record(gap.experiment.first)
     culprit = moved(records, record(gap.experiment.second)[0])
@@ -172,7 +175,7 @@ def _by_values(case: ModelCase, gap: Gap, record: Recorder) -> Record | None:
         return None
     while changed := list(filter(is_changed, records[number].inputs)):
         number = changed[0]
-    if records[number].name in _PER_STEP:  # The two edits marked other cells, so nothing is known.
+    if records[number].name in _PER_STEP:  # The two calls marked other cells, so nothing is known.
         return None
     # What is added from outside, such as a table of positions, is the cause rather than the sum.
     outside = [n for n in records[number].inputs if not len(values[n])]
@@ -189,20 +192,20 @@ def _by_symptom(case: ModelCase, gap: Gap, record: Recorder) -> Record | None:
     return None
 
 
-def _described(model: Model, record: Record) -> dict[str, str]:
+def _described(subject: Subject, record: Record) -> dict[str, str]:
     names: dict[nn.Module | None, str] = {None: "outside any module"}
-    for root in model.isolation.roots:
+    for root in subject.isolation.roots:
         for name, module in root.named_modules(
             prefix="model" if type(root) is nn.Sequential else ""
         ):
             kind = type(module).__name__
             names[module] = f"in {name} ({kind})" if name else f"in {kind}"
     found = (
-        {"crosses": names.get(record.module, "in a new module")} if model.isolation.roots else {}
+        {"crosses": names.get(record.module, "in a new module")} if subject.isolation.roots else {}
     )
     return found | ({"line": record.line} if ":" in record.line else {})
 
 
 def _widened(values: Tensor) -> Tensor:
-    """By hand, since torch promotes no float8."""
-    return values if values.dtype == torch.float64 or values.is_complex() else values.float()
+    """One call may hold a value in another dtype than the other does."""
+    return values.cpu().double()

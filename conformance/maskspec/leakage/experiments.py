@@ -1,25 +1,18 @@
-"""Running one experiment. Trouble under a condition of ours is not held against the model."""
+"""From one experiment to a finding. Trouble in a variant of ours is not held against the model."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf, log
 
-from maskspec.core.findings import DOUBTS, Evidence
+from maskspec.core.findings import Finding
 from maskspec.leakage.calls import Calls
 from maskspec.leakage.observation import largest_score
-from maskspec.leakage.outcomes import outcome_of
-from maskspec.leakage.subject import Model
-from maskspec.runtime.variants import (
-    EVAL,
-    EXTRA,
-    FLOAT64,
-    NO_GRADIENTS,
-    PEAKED,
-    TRAIN,
-    Conditions,
-    named,
-    scaled,
-)
-from maskspec_spec.law import NoEvidence, Violation
+from maskspec.leakage.significance import RouteChanged, Unsteady, WithinRounding, fault_in
+from maskspec.leakage.subject import Subject
+from maskspec.runtime.variants import Variant
+from maskspec.runtime.weights import PEAKED, scaled
+from maskspec_spec.law import NoEvidence, Unsure, Violation
 from maskspec_spec.models import Experiment, ModelCase
 from maskspec_spec.tolerance import LARGEST_SCALE, PEAKED_SCORE
 from maskspec_strategies.stream_values import differing
@@ -31,79 +24,139 @@ _DECLARE_ALIGN = (
 )
 
 
-def evidence_from(
-    calls: Calls, law_id: str, experiment: Experiment, conditions: Conditions, **known: bool
-) -> list[Evidence]:
-    """What the experiment shows, after any notes on conditions that had to be dropped."""
-    mode, first = conditions[0], experiment.first
-    evidence = partial(
-        Evidence, law_id, condition=named(conditions), size=first.length, mode=mode.name
-    )
-    edited = (
-        differing(v, experiment.second.values[name]).any() for name, v in first.values.items()
-    )
-    if not experiment.change and not any(edited):
-        return [evidence("not applicable", "no output has anything to be hidden from it")]
-    try:
-        outcome, why, gap = outcome_of(calls, experiment, conditions, **known)
-    except NoEvidence as lack:
-        return [evidence("not applicable" if experiment.optional else "nothing judged", str(lack))]
-    except Violation as refusal:
-        when = f"when {experiment.change}, " if experiment.change else ""
-        outcome, why, gap = "unsure", f"{when}the model {refusal}", None
-        if experiment.optional:
-            return [evidence("untried", f"{law_id} has no evidence {why}", condition=law_id)]
-    if experiment.alternative and outcome in ("failed", *DOUBTS):
-        other = evidence_from(calls, law_id, experiment.alternative, conditions, **known)
-        if other[-1].outcome not in DOUBTS:
-            return other
-    if outcome == "failed" and experiment.needs_align:
-        return [evidence("ambiguous", _DECLARE_ALIGN)]
+@dataclass(frozen=True)
+class Setting:
+    """What is known of the call that an experiment is made on."""
 
-    is_scaled, is_extra = any(c.scale != 1 for c in conditions), bool(set(conditions) & set(EXTRA))
-    if outcome == "rounding" and (is_scaled or is_extra):
-        return [evidence("held")]
-    if outcome not in DOUBTS:
-        return [evidence(outcome, why, detail=gap)]
-    if is_scaled and FLOAT64 not in conditions:
-        return [evidence("not applicable", why)]
-    if dropped := next((c for c in conditions if c == FLOAT64 or (c.alters and c.prepare)), None):
-        plainer = tuple(condition for condition in conditions if condition != dropped)
-        found = evidence_from(calls, law_id, experiment, plainer, **known)
-        note = evidence(
-            "untried", f"no evidence from {dropped.name}: {why}", condition=dropped.name
-        )
-        return found if is_scaled or found[-1].outcome in DOUBTS else [note, *found]
-    if is_extra or (mode == EVAL and NO_GRADIENTS not in conditions):
-        topic = conditions[-1].name if is_extra else named(conditions)
-        return [evidence("untried", f"no evidence from {topic}: {why}", condition=topic)]
-    mend = '; if it is never trained through this call, declare modes=["eval"]'
-    return [evidence(outcome, f"{why} ({named(conditions)}){mend if mode == TRAIN else ''}")]
+    variant: Variant
+    is_traced: bool = False
+    """A trace covers every pair of steps."""
+    exact: bool = False
+    """Rounding has no path from a hidden cell to an output, so none may move at all."""
+    is_optional: bool = False
+    """A right model may refuse the batch, or give NaN for it."""
 
 
-def with_scale_found(model: Model, case: ModelCase, conditions: Conditions) -> Conditions:
+def optional_part(variant: Variant) -> str:
+    """The part of a variant that a right model need not support, if it has one."""
+    if variant.condition:
+        return variant.condition.name
+    if variant.earlier_calls:
+        return "a state that earlier calls have moved"
+    return "eval with gradients" if variant.mode == "eval" and variant.has_gradients else ""
+
+
+@dataclass
+class Experimenter:
+    untried: dict[str, str] = field(default_factory=dict)
+    """By what could not be tried, a note for the report."""
+    _unsteady_modes: set[str] = field(default_factory=set)
+    _within_rounding: dict[tuple[str, str], str] = field(default_factory=dict)
+    """By law and mode, a difference that a dtype coarser than float64 may explain."""
+    _rounds_in_float64: set[tuple[str, str]] = field(default_factory=set)
+
+    def unexplained_rounding(self) -> Iterator[Finding]:
+        """Rounding that joins steps, as an FFT's does, shows in float64 too. A leak may not."""
+        for (law_id, mode), difference in self._within_rounding.items():
+            if (law_id, mode) not in self._rounds_in_float64:
+                yield Finding(law_id, "unsure", difference)
+
+    def finding(
+        self, calls: Calls, law_id: str, experiment: Experiment, setting: Setting
+    ) -> Finding:
+        variant, first, second = setting.variant, experiment.first, experiment.second
+        finding = partial(Finding, law_id, size=first.length)
+        changed = (differing(v, second.values[name]).any() for name, v in first.values.items())
+        if not experiment.change and not any(changed):
+            return finding("skipped", "no output has anything to be hidden from it")
+        is_measured = False
+        try:
+            gap = fault_in(
+                calls,
+                experiment,
+                variant,
+                exact=setting.exact and not variant.float64,
+                is_unsteady=variant.mode in self._unsteady_modes,
+                is_traced=setting.is_traced,
+            )
+            found = finding("held") if gap is None else finding("failed", detail=gap)
+        except WithinRounding as difference:
+            if difference.dtype == "float64":
+                self._rounds_in_float64.add((law_id, variant.mode))
+            elif not (variant.is_scaled or variant.condition):
+                self._within_rounding.setdefault((law_id, variant.mode), str(difference))
+            return finding("held")
+        except Unsure as doubt:
+            found, is_measured = finding("unsure", str(doubt)), isinstance(doubt, RouteChanged)
+            if isinstance(doubt, Unsteady) and variant == Variant(variant.mode, variant.gradients):
+                self._unsteady_modes.add(variant.mode)
+        except NoEvidence as lack:
+            return finding("skipped", str(lack), applies=not experiment.optional)
+        except Violation as refusal:
+            when = f"when {experiment.change}, " if experiment.change else ""
+            found = finding("unsure", f"{when}the model {refusal}")
+            if experiment.optional:
+                return self._not_tried(found, law_id, f"{law_id} has no evidence {found.reason}")
+        if experiment.alternative and found.status != "held":
+            other = self.finding(calls, law_id, experiment.alternative, setting)
+            if other.status != "unsure":
+                return other
+        if found.status == "failed" and experiment.needs_align:
+            return finding("unsure", _DECLARE_ALIGN)
+        if found.status != "unsure":
+            return found
+        if variant.is_scaled and not variant.float64:  # Its rounding is far from a trained model's.
+            return replace(found, status="skipped")
+        if is_measured:
+            return replace(found, reason=f"{found.reason} ({variant})")
+        return self._without_our_changes(calls, experiment, setting, found)
+
+    def _without_our_changes(
+        self, calls: Calls, experiment: Experiment, setting: Setting, doubt: Finding
+    ) -> Finding:
+        variant = setting.variant
+        if variant.float64 or variant.weights:
+            dropped = "float64" if variant.float64 else variant.weights[0].name
+            weights = variant.weights if variant.float64 else variant.weights[1:]
+            plainer = replace(setting, variant=replace(variant, float64=False, weights=weights))
+            found = self.finding(calls, doubt.law, experiment, plainer)
+            if not variant.is_scaled and found.status in ("held", "failed"):
+                self._not_tried(doubt, dropped, f"no evidence from {dropped}: {doubt.reason}")
+            return found
+        if part := optional_part(variant):
+            return self._not_tried(doubt, part, f"no evidence from {part}: {doubt.reason}")
+        if setting.is_optional:
+            return replace(doubt, status="skipped")
+        mend = '; if it is never trained through this call, declare modes=["eval"]'
+        reason = f"{doubt.reason} ({variant}){mend if variant.mode == 'train' else ''}"
+        return replace(doubt, reason=reason)
+
+    def _not_tried(self, doubt: Finding, topic: str, note: str) -> Finding:
+        self.untried.setdefault(topic, note)
+        return replace(doubt, status="skipped", reason=note)
+
+
+def with_scale_found(subject: Subject, case: ModelCase, variant: Variant) -> Variant:
     """Find the factor that PEAKED stands for. Scores grow as some power of it."""
-    if PEAKED not in conditions:
-        return conditions
-    rest = tuple(condition for condition in conditions if condition != PEAKED)
+    if PEAKED not in variant.weights:
+        return variant
+    rest = replace(variant, weights=tuple(each for each in variant.weights if each != PEAKED))
     factor, power, previous = PEAKED.scale, 4.0, None
     for _ in range(5):
         try:
-            peak = largest_score(model, case.batch, (*rest, scaled(factor)), case.seed)
+            peak = largest_score(subject, case.batch, rest.with_weights(scaled(factor)), case.seed)
         except Violation:
-            if FLOAT64 not in rest:
+            if not variant.float64:
                 break
-            return with_scale_found(model, case, tuple(c for c in conditions if c != FLOAT64))
+            return with_scale_found(subject, case, replace(variant, float64=False))
         if PEAKED_SCORE / 3 < peak < PEAKED_SCORE * 3:
-            return (*rest, scaled(factor))
+            return rest.with_weights(scaled(factor))
         if not 0 < peak < inf:
             break
         if previous:
             power = max(log(peak / previous[1]) / log(factor / previous[0]), 1)
-        previous, factor = (
-            (factor, peak),
-            float(f"{factor * (PEAKED_SCORE / peak) ** (1 / power):.2g}"),
-        )
+        previous = factor, peak
+        factor = float(f"{factor * (PEAKED_SCORE / peak) ** (1 / power):.2g}")
         if factor == previous[0] or not 1 < factor < LARGEST_SCALE:
             break
     raise NoEvidence("it has no attention scores to make large")

@@ -1,148 +1,286 @@
-"""Judging one case of a model by every law: a proof where it can be had, and experiments."""
+"""Judging a model on one task after another: a proof where it can be had, and experiments."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from maskspec.auditing.plan import LARGE_MODEL, SMALL_MODEL, Run
 from maskspec.core.engine import SMALL
-from maskspec.core.findings import DOUBTS, Evidence
+from maskspec.core.findings import Finding, Proof
 from maskspec.leakage.calls import Calls
-from maskspec.leakage.cuts import cuts_for, in_single_rows, sweep_of
-from maskspec.leakage.due import Due, compares, due_for
-from maskspec.leakage.experiments import evidence_from, with_scale_found
-from maskspec.leakage.proof import cleared_at_these_values, place_of, proofs
-from maskspec.leakage.subject import Model
-from maskspec.runtime.variants import Condition, Conditions, narrow_heads
+from maskspec.leakage.cuts import (
+    Cut,
+    at_single_cuts,
+    every_cut,
+    likeliest_cuts,
+    random_cuts,
+    real_columns,
+)
+from maskspec.leakage.experiments import Experimenter, Setting, optional_part, with_scale_found
+from maskspec.leakage.follow_ups import AS_IT_IS, FollowUp
+from maskspec.leakage.proving import Prover
+from maskspec.leakage.subject import Subject
+from maskspec.runtime.variants import Variant
+from maskspec.runtime.weights import JITTERED, JITTERED_BACK
 from maskspec_spec.dependency import Dependency
-from maskspec_spec.law import Law, NoEvidence, Unsure
-from maskspec_spec.models import Experiment
+from maskspec_spec.law import Law, NoEvidence, Unsure, Violation
+from maskspec_spec.models import Experiment, ModelCase
+from maskspec_strategies.model_cases import LONG, each_id
+from maskspec_strategies.picking import Edge
 
 
 @dataclass(frozen=True)
-class _Bench:
-    """What all of one case's experiments share."""
+class Task:
+    """One row of a plan, with its batch drawn."""
 
-    calls: Calls
-    run: Run
-    conditions: Callable[[], Conditions]
-    """The run's, with any scale found. Finding it takes calls, so it waits until it is needed."""
-    is_traced: bool
-    """The case's trace found nothing, for any values."""
-    cheaper: Condition | None
-    unsteady: bool
-    """Equal calls have been seen to differ in this mode."""
-    rows_apart: bool
-    """Each row of a call may take its own cut."""
+    case: ModelCase
+    variant: Variant
+    proves: bool = False
+    perturbs: bool = False
+    """Once for each law, even where there is a proof, since a trace runs other kernels."""
+    compared: Collection[str] = ()
+    """The laws whose experiments on calls of other shapes or orders are made."""
+    follow_ups: Sequence[FollowUp] = ()
+    is_shortest: bool = True
+    is_optional: bool = False
+    """A right model may refuse the batch."""
+    with_choices: Callable[[Edge], ModelCase] | None = None
+    """Builds the case again, with some of its choices changed."""
 
 
-def judge(
-    model: Model,
-    run: Run,
-    laws: Sequence[Law[Any]],
-    earlier: Sequence[Evidence],
-    begun: list[Calls] | None = None,
-) -> Iterator[Evidence]:
-    """`begun` may hold the calls that were already made on this case. They are taken from it."""
-    case, conditions, tasks = run
-    calls = begun.pop() if begun else Calls(model, case.seed)
-    allowed, applying = dict[str, Dependency](), []
-    for law in laws:
-        try:
-            if law.dependency:
-                allowed[law.id] = law.dependency(case)
-        except NoEvidence as lack:
-            yield Evidence(law.id, "not applicable", str(lack))
-            continue
-        if law.needs_one_case:
-            is_shown = any(e.law == law.id and e.outcome == "held" for e in earlier)
-            if tasks & {"compare", "sweep", "sweep each layout"} and not is_shown:
+@dataclass
+class Judge:
+    """Is called for each task in turn, and then asked for its `last_findings`."""
+
+    subject: Subject
+    proofs: list[Proof] = field(default_factory=list)
+    experimenter: Experimenter = field(default_factory=Experimenter)
+    _followed_up: dict[Hashable, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """For each follow-up and the calls that share it, the columns that it has been made for."""
+    _unmoved: dict[str, Finding | None] = field(default_factory=dict)
+    """For a law that something must move, a case in which nothing did. None once it is settled."""
+    _has_failed: bool = False
+
+    def __post_init__(self) -> None:
+        self._prover = Prover(self.subject)
+
+    def __call__(self, task: Task, laws: Sequence[Law[Any]]) -> Iterator[Finding]:
+        calls, allowed, applying = Calls(self.subject, task.case.seed), dict[str, Dependency](), []
+        for law in laws:
+            try:
+                allowed |= {law.id: law.dependency(task.case)} if law.dependency else {}
                 applying.append(law)
-        elif law.dependency or compares(law, tasks):
-            applying.append(law)
-    traced = list(proofs(calls, run, allowed, earlier)) if "trace" in tasks and allowed else []
-    yield from traced
-    place = place_of(case, conditions)
-    outcomes = {each.outcome for each in (*earlier, *traced) if each.place == place}
-    is_traced = bool(outcomes) and outcomes <= {"proved", "covered"}
-    bench = _Bench(
-        calls,
-        run,
-        cache(lambda: with_scale_found(model, case, conditions)),
-        is_traced,
-        _cheaper(calls, run) if is_traced else None,
-        unsteady=any(e.outcome == "unsteady" and e.mode == conditions[0].name for e in earlier),
-        # Once a law has failed, rows may be mixed, and a cut for each would seldom settle anything.
-        rows_apart=not case.batch.has_pads and all(each.outcome != "failed" for each in earlier),
-    )
-    is_small = model.size <= SMALL_MODEL
-    for law in applying:
-        own = [each for each in (*earlier, *traced) if each.law == law.id]
-        due = due_for(law, run, own, is_small)
-        try:
-            if due.open_columns or due.confirming_edits or due.compares:
-                yield from _experiments(bench, law, due, own)
-        except Unsure as doubt:  # Another case may settle it.
-            yield Evidence(law.id, "nothing judged", str(doubt))
-        except NoEvidence as lack:
-            yield Evidence(law.id, "not applicable", str(lack))
+            except NoEvidence as lack:
+                yield Finding(law.id, "skipped", str(lack))
+        proofs: dict[str, Proof] = {}
+        if task.proves and allowed:
+            try:
+                proofs, doubt = self._prover.proofs(calls, task.case, task.variant, allowed)
+            except Violation as refusal:
+                if part := optional_part(task.variant):
+                    note = f"no evidence from {part}: the model {refusal}"
+                    self.experimenter.untried.setdefault(part, note)
+                if part or task.is_optional:
+                    return
+                proofs, doubt = self._prover.none(task.case, task.variant, allowed, f"it {refusal}")
+            if doubt:  # It stands unless an experiment fails the law.
+                doubted = [law.id for law in applying if law.by_cuts and law.id in proofs]
+                yield from (Finding(law_id, "unsure", doubt) for law_id in doubted or proofs)
+        for law in applying:
+            findings = self._findings(calls, task, law, proofs.get(law.id), allowed.get(law.id))
+            for found in _until_settled(law, findings):
+                self._has_failed = self._has_failed or found.status == "failed"
+                yield found
+        self.proofs += proofs.values()
 
+    def last_findings(self) -> list[Finding]:
+        """What only all the tasks together can show."""
+        return [*self.experimenter.unexplained_rounding(), *filter(None, self._unmoved.values())]
 
-def _cheaper(calls: Calls, run: Run) -> Condition | None:
-    """Where a trace shows that no value picks the path, other weights serve as well."""
-    (case, conditions, _), model = run, calls.model
-    if not (case.brief or model.size > LARGE_MODEL) or calls.has_run(case.batch, conditions):
-        return None
-    return narrow_heads(model.isolation.modules, model.features)
+    def _findings(
+        self,
+        calls: Calls,
+        task: Task,
+        law: Law[Any],
+        proof: Proof | None,
+        allowed: Dependency | None,
+    ) -> Iterator[Finding]:
+        case, earlier = task.case, [each for each in self.proofs if each.law == law.id]
+        if law.needs_one_case:
+            yield from self._movement(calls, task, law) if task.perturbs else ()
+            return
+        traces = [proof] if proof else earlier
+        is_traced = bool(traces) and not any(each.open_columns for each in traces)
+        setting = Setting(task.variant, is_traced, is_optional=task.is_optional)
+        if task.variant.condition:  # Without the condition it may have been proved.
+            here = [each for each in earlier if each.length == case.batch.length]
+            is_proved = bool(here) and not any(each.open_columns or each.sampled for each in here)
+            setting = replace(setting, exact=is_proved and not (proof and proof.sampled))
+        experiments = partial(self._experiments, calls, law, case, setting)
+        if task.perturbs and allowed:
+            yield from islice(experiments(random_cuts(case, 1), _is_a_perturbation), 1)
+        if law.id in task.compared:
+            yield from experiments([0], lambda experiment: bool(experiment.change))
+        # What is only sampled is also tried as a whole, where that costs little.
+        is_sampled = bool(proof and proof.sampled) and case.batch.length <= SMALL
+        if proof and allowed and (proof.open_columns or is_sampled):
+            real = real_columns(case)
+            columns = [column for column in proof.open_columns or real if column in real]
+            for follow_up in task.follow_ups if columns else ():
+                yield from self._follow_up(calls, task, law, setting, follow_up, columns)
 
-
-def _experiments(
-    bench: _Bench, law: Law[Any], due: Due, own: Sequence[Evidence]
-) -> Iterator[Evidence]:
-    """A law's experiments on one case, until one settles it. `own` is its evidence so far."""
-    run, case = bench.run, bench.run[0]
-    sweep = sweep_of(run, due.exact)
-    swept = {column for each in own if each.place == sweep for column in each.columns}
-    unswept = [column for column in due.open_columns if due.sweeps and column not in swept]
-    if law.by_cuts and law.dependency and len(unswept) > SMALL and not due.exact:
-        cleared = cleared_at_these_values(bench.calls, run, law.dependency(case), unswept)
-        if cleared:
-            yield replace(cleared, law=law.id, place=sweep)
-            unswept = sorted(set(unswept) - set(cleared.columns))
-            due = replace(due, is_covered=not unswept)
-    attempt = partial(_attempt, bench, law, due)
-    is_ambiguous, edits = any(each.outcome == "ambiguous" for each in own), 0
-    for cut in cuts_for(run, due.open_columns, unswept, bench.rows_apart) if law.by_cuts else [0]:
-        for experiment in law.judge(replace(case, cuts=[cut])):
-            if not due.includes(experiment, edits) or (experiment.needs_align and is_ambiguous):
-                continue
-            edits += 0 if experiment.change else 1
-            *notes, found = in_single_rows(law, case, cut, experiment, attempt)
-            yield from notes
-            yield replace(
-                found, place=sweep, columns=tuple(np.ravel(cut).tolist()) if unswept else ()
-            )
-            is_ambiguous = is_ambiguous or found.outcome == "ambiguous"
-            is_stuck = found.outcome in ("unsure", "unsteady") and not experiment.change
-            is_shown = law.needs_one_case and found.outcome == "held"
-            if found.outcome == "failed" or is_stuck or is_shown:
+    def _follow_up(
+        self,
+        calls: Calls,
+        task: Task,
+        law: Law[Any],
+        setting: Setting,
+        follow_up: FollowUp,
+        columns: Sequence[int],
+    ) -> Iterator[Finding]:
+        if not _applies(follow_up, task, self.subject):
+            return
+        done = self._followed_up[law.id, follow_up, _sharing(task, follow_up, setting.is_traced)]
+        new = [column for column in columns if column not in done]
+        done.update(columns)
+        if not new and follow_up.cuts != "every" and follow_up != AS_IT_IS:
+            return
+        for choices, case in _batches(calls, task, law, follow_up, columns):
+            try:
+                variant = with_scale_found(self.subject, case, follow_up.of(task.variant))
+            except NoEvidence:
                 return
+            own_calls = calls if case is task.case else Calls(self.subject, case.seed)
+            is_optional = setting.is_optional or case is not task.case
+            changed = replace(setting, variant=variant, is_optional=is_optional)
+            cuts: list[Cut] = [choices["column"]] if "column" in choices else [0]
+            if law.by_cuts and follow_up.cuts == "one" and "column" not in choices:
+                cuts = [*dict.fromkeys([columns[0], *random_cuts(case, 1, columns)])]
+                cuts = cuts if len(columns) < len(real_columns(case)) else cuts[-1:]
+            elif law.by_cuts and follow_up.cuts != "one":
+                cuts = likeliest_cuts(case, columns)
+            experiments = partial(self._experiments, own_calls, law, case, changed)
+            for found in experiments(cuts, _is_a_perturbation):
+                yield replace(
+                    found, case={**found.case, **{name: (v,) for name, v in choices.items()}}
+                )
+            if law.by_cuts and follow_up.cuts == "every" and len(columns) > SMALL:
+                unswept = self._not_ruled_out(own_calls, law, case, changed, new)
+                # Once a law has failed, rows may be mixed, and a cut in each would settle little.
+                in_each_row = not (case.batch.has_pads or self._has_failed)
+                yield from experiments(every_cut(case, unswept, in_each_row), _is_a_perturbation)
+
+    def _not_ruled_out(
+        self, calls: Calls, law: Law[Any], case: ModelCase, setting: Setting, columns: Sequence[int]
+    ) -> Sequence[int]:
+        """One trace at the batch's own values shows at which columns a sweep could find nothing."""
+        if len(columns) <= SMALL or setting.exact or law.dependency is None:
+            return columns
+        allowed = {law.id: law.dependency(case)}
+        proof = self._prover.at_these_values(calls, case, setting.variant, allowed)
+        if proof is None or set(columns) <= set(proof.open_columns):
+            return columns
+        self.proofs.append(proof)
+        return [column for column in columns if column in proof.open_columns]
+
+    def _movement(self, calls: Calls, task: Task, law: Law[Any]) -> Iterator[Finding]:
+        """One experiment in which something moves settles such a law."""
+        jittered = task.variant.with_weights(JITTERED), task.variant.with_weights(JITTERED_BACK)
+        cuts = [*random_cuts(task.case, SMALL), *real_columns(task.case)[-1:]]
+        for variant in (task.variant, *jittered) if self._unmoved.get(law.id, True) else ():
+            setting = Setting(variant, is_optional=task.is_optional)
+            for found in self._experiments(calls, law, task.case, setting, cuts, lambda _: True):
+                if found.status == "failed":
+                    self._unmoved.setdefault(law.id, found)
+                    continue
+                yield found
+                if found.status != "skipped":
+                    self._unmoved[law.id] = None
+                    return
+
+    def _experiments(
+        self,
+        calls: Calls,
+        law: Law[Any],
+        case: ModelCase,
+        setting: Setting,
+        cuts: Iterable[Cut],
+        is_wanted: Callable[[Experiment], bool],
+    ) -> Iterator[Finding]:
+        attempt = partial(self.experimenter.finding, calls, law.id, setting=setting)
+        is_ambiguous = False
+        for cut in cuts:
+            for experiment in filter(is_wanted, law.judge(replace(case, cuts=[cut]))):
+                if not (experiment.needs_align and is_ambiguous):
+                    found = at_single_cuts(law, case, cut, experiment, attempt)
+                    yield found
+                    if found.status == "unsure" and experiment.needs_align:
+                        is_ambiguous = True
+                    elif found.status == "unsure" and not experiment.change:
+                        return
 
 
-def _attempt(bench: _Bench, law: Law[Any], due: Due, experiment: Experiment) -> list[Evidence]:
-    """Whatever does not hold under the cheaper condition is tried again without it."""
-    known = {"exact": due.exact, "unsteady": bench.unsteady, "is_covered": due.is_covered}
-    known["is_traced"] = bench.is_traced
-    under = partial(evidence_from, bench.calls, law.id, experiment)
-    if bench.cheaper:
-        found = under((*bench.conditions(), bench.cheaper), **known)
-        if [each.outcome for each in found] in (["held"], ["not applicable"]):
-            return found
-    found = under(bench.conditions(), **known)
-    # A model may refuse one row, or a batch that was drawn at random.
-    if "sample" in bench.run[2] and found[-1].outcome in ("untried", *DOUBTS):
-        return [replace(found[-1], outcome="not applicable")]
-    return found
+def _is_a_perturbation(experiment: Experiment) -> bool:
+    return not experiment.change
+
+
+def _until_settled(law: Law[Any], findings: Iterable[Finding]) -> Iterator[Finding]:
+    try:
+        for found in findings:
+            yield found
+            if found.status == "failed":
+                return
+    except NoEvidence as lack:
+        yield Finding(law.id, "skipped", str(lack), applies=isinstance(lack, Unsure))
+
+
+def _applies(follow_up: FollowUp, task: Task, subject: Subject) -> bool:
+    if follow_up.at == "the shortest length" and not task.is_shortest:
+        return False
+    if follow_up.earlier_calls and not subject.moving_state:
+        return False
+    is_scaled = follow_up.of(task.variant).is_scaled
+    if is_scaled and not subject.isolation.stand_ins:
+        return False
+    return subject.arrays == "torch" or not follow_up.float64
+
+
+def _sharing(task: Task, follow_up: FollowUp, is_traced: bool) -> Hashable:
+    """Calls that agree in this share one follow-up. The longer they are, the more of them do."""
+    case, variant = task.case, task.variant
+    batch = case.batch
+    shared = variant.mode, variant.compiled, batch.length, case.is_example, case.displaced.any()
+    if follow_up.batches != "the same" or is_traced or batch.length >= LONG:
+        return shared
+    layout = batch.has_pads, batch.segment_ids.any()
+    if follow_up.cuts != "every" or batch.length > SMALL:
+        return shared, layout
+    return shared, layout, variant, batch.omitted, len(batch.valid)
+
+
+def _batches(
+    calls: Calls, task: Task, law: Law[Any], follow_up: FollowUp, columns: Sequence[int]
+) -> Iterator[tuple[Edge, ModelCase]]:
+    """Each with the choices in which it differs from the task's own."""
+    case = task.case
+    if follow_up.batches == "the same" or task.with_choices is None:
+        yield {}, case
+        return
+    changes: Iterable[Edge] = [
+        {
+            "salt": (case.seed + number + 1) % 2**16,
+            "one value": int(follow_up.batches == "one value"),
+        }
+        for number in range(follow_up.count)
+    ]
+    if follow_up.batches == "each id":
+        changes = islice(each_id(case.interface, columns if law.by_cuts else [0]), follow_up.count)
+    elif follow_up.batches == "other draws":
+        try:
+            output = calls.first(case.batch, task.variant)
+        except Violation:
+            return
+        changes = changes if output.torch_draws or output.other_draws else []
+    yield from ((choices, task.with_choices(choices)) for choices in changes)

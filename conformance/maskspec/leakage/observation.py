@@ -1,18 +1,19 @@
 """What the operations of one call show: its real precision, its draws and its special ids."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from maskspec.core.arrays import dtype_name
-from maskspec.leakage.subject import Model
+from maskspec.leakage.subject import Subject, within
 from maskspec.runtime import private
+from maskspec.runtime.bounds import check_indices
 from maskspec.runtime.dispatched import operator_of
 from maskspec.runtime.rewrites import MEANS
-from maskspec.runtime.variants import COMPILED, FLOAT64, Conditions
+from maskspec.runtime.variants import Variant
 from maskspec_spec.batch import Batch
 from maskspec_spec.floats import epsilon
 from maskspec_spec.law import Violation
@@ -41,7 +42,8 @@ class Observation:
     compiled: bool = False
 
     def record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, result = operator_of(func).name, checking_ids(func, args, kwargs)
+        check_indices(func, args, kwargs)
+        name, result = operator_of(func).name, func(*args, **kwargs)
         self.compiled = self.compiled or private.inside_compiled()
         if operator_of(func).draws:
             self.draws.append((name, [arg.shape for arg in args if isinstance(arg, Tensor)]))
@@ -75,16 +77,6 @@ def _holds_floats(value: Any) -> bool:
     return any(isinstance(part, Tensor) and part.is_floating_point() for part in parts)
 
 
-def checking_ids(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Refuse an index past an embedding, before a CUDA assertion can spoil the process."""
-    if operator_of(func).name == "embedding":
-        table, ids = args[:2]
-        for end in map(int, ids.aminmax() if ids.numel() else ()):
-            if not 0 <= end < len(table):
-                raise IndexError(f"id {end} is past an embedding of {len(table)} rows")
-    return func(*args, **kwargs)
-
-
 def _constants(value: Any) -> list[int]:
     if isinstance(value, Tensor):
         is_list = value.numel() <= 8 and sum(size > 1 for size in value.shape) <= 1
@@ -102,15 +94,15 @@ def _precision(operation: str, output: Tensor) -> str:
     return dtype_name(output.dtype)
 
 
-def observed(model: Model, batch: Batch, conditions: Conditions, seed: int) -> Observation:
+def observed(subject: Subject, batch: Batch, variant: Variant, seed: int) -> Observation:
     """As much as could be seen: some kernels, such as FlexAttention's, refuse to be watched."""
-    seen, eager = Observation(FLOAT64 in conditions), tuple(c for c in conditions if c != COMPILED)
+    seen, eager = Observation(variant.float64), replace(variant, compiled=False)
     with suppress(Violation):
-        model.run(batch, eager, seed, within=private.OperationMode(seen.record))
+        subject.call(batch, eager, seed, through=within(private.OperationMode(seen.record)))
     return seen
 
 
-def largest_score(model: Model, batch: Batch, conditions: Conditions, seed: int) -> float:
+def largest_score(subject: Subject, batch: Batch, variant: Variant, seed: int) -> float:
     """About the largest attention score of a call."""
     scores = [0.0]
 
@@ -128,5 +120,5 @@ def largest_score(model: Model, batch: Batch, conditions: Conditions, seed: int)
             scores.append(size(result.clamp(min=0)))
         return result
 
-    model.run(batch, conditions, seed, within=private.FunctionMode(record))
+    subject.call(batch, variant, seed, through=within(private.FunctionMode(record)))
     return max(scores)

@@ -1,7 +1,7 @@
 """Finding the arrays in whatever a model returns, and lining them up with its input."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,31 @@ from maskspec_spec.law import Violation
 
 _DEPTH = 8
 """How deep arrays are looked for, which also ends a cycle."""
+
+
+@dataclass(frozen=True)
+class OutputLayout:
+    """What the first calls showed of a model's output arrays, each of which has a path."""
+
+    unjudged: frozenset[str] = frozenset()
+    """Those that have no time axis."""
+    per_row: frozenset[str] = frozenset()
+    """Those with one value for each row, as a pooler gives. Each column repeats it."""
+    per_key: frozenset[str] = frozenset()
+    """Those with a second time axis, such as attention weights."""
+    warm_up: int = 0
+    """How many first columns are NaN whatever the input, as those of a rolling mean are."""
+
+
+@dataclass(frozen=True)
+class Output:
+    values: Mapping[str, Tensor]
+    """Each judged array by its path, as (B, width, features)."""
+    dtypes: Mapping[str, str]
+    changed_input: str | None
+    torch_draws: int
+    """A hash of the state that torch's generators were left in, or 0 if nothing was drawn."""
+    other_draws: int
 
 
 def arrays_in(output: Any) -> dict[str, Any]:

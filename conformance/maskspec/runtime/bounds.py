@@ -15,6 +15,12 @@ from torch import Tensor
 from maskspec.runtime import private
 
 
+class OutOfRange(RuntimeError):
+    """No IndexError: a model may catch that on a CPU, though it never gets one on CUDA."""
+
+    must_not_run = True
+
+
 class _Lookup(NamedTuple):
     """Indices into an axis of `size` entries."""
 
@@ -28,7 +34,7 @@ _Arguments = dict[str, Any]
 
 
 def indices_checked() -> AbstractContextManager[object]:
-    """Within this, an indexing operation raises IndexError instead of running out of range."""
+    """Within this, an indexing operation raises OutOfRange instead of running out of range."""
 
     def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         check_indices(func, args, kwargs)
@@ -38,7 +44,7 @@ def indices_checked() -> AbstractContextManager[object]:
 
 
 def check_indices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Raise IndexError if this ATen operation would index out of range. For dispatch modes."""
+    """Raise OutOfRange if this ATen operation would index out of range. For dispatch modes."""
     name = func.overloadpacket.__name__.strip("_")
     if func.namespace != "aten" or name not in _LOOKUPS:
         return
@@ -47,7 +53,7 @@ def check_indices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
             continue
         for end in map(int, indices.aminmax() if indices.numel() else ()):
             if not (-size if wraps else 0) <= end < size:
-                raise IndexError(f"index {end} is out of range for {size} entries, in {name}")
+                raise OutOfRange(f"index {end} is out of range for {size} entries, in {name}")
 
 
 def _size(tensor: Tensor, axis: int) -> int:

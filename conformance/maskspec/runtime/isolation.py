@@ -16,7 +16,6 @@ from maskspec.runtime.snapshot import Snapshot
 from maskspec_spec.errors import SetupError
 
 _LARGE_TENSOR = 2**20
-_SAMPLED_CELLS = 512
 
 
 class Isolation:
@@ -31,8 +30,8 @@ class Isolation:
         self._ready = Snapshot(())
         self._saved: list[tuple[Tensor, Tensor]] = []
         self._weights: list[tuple[Tensor, int]] = []
-        self._copies: dict[object, tuple[Tensor, int]] = {}
-        """The memory behind the stand-ins, each with its count of writes when it was filled."""
+        self._copies: dict[object, Tensor] = {}
+        """The memory behind the stand-ins, which is filled anew for each variant."""
         self._is_widened = False
 
     @property
@@ -121,25 +120,16 @@ class Isolation:
         return True
 
     def _copy(self, key: object, whole: Tensor, dtype: torch.dtype, is_weight: bool) -> Tensor:
-        """The last copy of a weight serves again if nothing wrote to it.
-
-        A write through `data` is not counted, so a sample is compared too.
-        """
-        copy, writes = self._copies.get(key, (None, 0))
+        copy = self._copies.get(key)
         if copy is None or not is_weight or (copy.shape, copy.dtype) != (whole.shape, dtype):
-            copy = whole.to(dtype, copy=True)
-        else:
-            sample = slice(None, None, len(whole) // _SAMPLED_CELLS | 1)
-            if write_count(copy) != writes or not copy[sample].equal(whole[sample].to(dtype)):
-                copy.copy_(whole)
-        self._copies[key] = copy, write_count(copy)
-        return copy
+            copy = self._copies[key] = torch.empty_like(whole, dtype=dtype)
+        return copy.copy_(whole)
 
     def _swap_in(self, snapshots: list[Snapshot], float64: bool) -> None:
         """Each storage is copied once, so tied weights stay tied and views stay views."""
         weights = self.weights
         needed = sum(w.numel() * (8 if float64 else w.element_size()) for w in weights)
-        held = sum(copy.nbytes for copy, _ in self._copies.values())
+        held = sum(copy.nbytes for copy in self._copies.values())
         fits = not weights or needed < 0.7 * (free_bytes(weights[0].device) + held)
         if float64 and not fits:
             raise MemoryError(f"a copy of its weights needs {needed / 2**30:.1f} GiB")

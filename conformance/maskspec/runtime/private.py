@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _WRAPPER = "compile_wrapper" if torch.__version__ >= "2.8" else "_fn"
 """The function that torch.compile puts round the code that it is given."""
@@ -24,11 +24,6 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
-def lazy_copy(tensor: Tensor) -> Tensor:
-    """A copy that shares the tensor's memory until either is written to."""
-    return torch._lazy_clone(tensor)
-
-
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """Is given a torch function or operation with its arguments, and returns its result."""
 
@@ -37,9 +32,9 @@ def _handled(handle: Handler, func: Any, args: tuple[Any, ...], kwargs: dict[str
     """If a handler raises where the plain call does not, the error is marked as ours."""
     try:
         return handle(func, args, kwargs)
-    except IndexError:  # Running it again could trip a CUDA assertion.
-        raise
     except Exception as error:
+        if getattr(error, "must_not_run", False):
+            raise
         with suppress(Exception):
             func(*args, **kwargs)
             error.__dict__["is_maskspecs"] = True
@@ -70,6 +65,12 @@ class OperationMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _handled(self.handle, func, args, kwargs or {})
+
+
+def operations_unseen() -> AbstractContextManager[object]:
+    """No `OperationMode` is told of what runs inside."""
+    unseen: AbstractContextManager[object] = _disable_current_modes()
+    return unseen
 
 
 def bound_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,8 @@ _DROPOUTS = {torch.dropout, torch.dropout_, torch.feature_dropout, torch.alpha_d
     getattr(torch.nn.functional, name) for name in dir(torch.nn.functional) if "dropout" in name
 }
 _DROPOUT_PLACES = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default}
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 MEANS: dict[str, Any] = {
     "poisson": lambda rate, *_, **__: rate,
     "_standard_gamma": lambda concentration, *_, **__: concentration,
@@ -77,26 +78,12 @@ def without_dropout(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     name = getattr(func, "__name__", "")
     if "dropout" in name and func in _DROPOUTS and args:
         return args[0]
-    if name in _RECURRENT:  # Their one float argument is the rate between layers.
+    if name in RECURRENT:  # Their one float argument is the rate between layers.
         args = tuple(0.0 if type(value) is float else value for value in args)
     if place := _DROPOUT_PLACES.get(name):
         args = (*args[:place], 0.0, *args[place + 1 :]) if len(args) > place else args
         kwargs = {**kwargs, "dropout_p": 0.0} if "dropout_p" in kwargs else kwargs
     return MEANS.get(name.removesuffix("_"), func)(*args, **kwargs)
-
-
-def with_one_draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Dropout as one random factor for all cells: other values, with the same dependence."""
-    if func is torch.nn.functional.scaled_dot_product_attention:
-        place = _DROPOUT_PLACES[func.__name__]
-        drops = args[place] if len(args) > place else kwargs.get("dropout_p")
-    else:
-        is_usual = func is torch.nn.functional.dropout and not kwargs["inplace"]
-        drops = is_usual and kwargs["training"] and kwargs["p"]
-    if not drops or not 0 < drops < 1:
-        return func(*args, **kwargs)
-    kept = without_dropout(func, args, kwargs)
-    return (kept * (0.5 + torch.rand((), device="cpu"))).contiguous()
 
 
 def steadily(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -111,9 +98,6 @@ def steadily(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def products_in_float32(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The same sums as in bfloat16, which most CPUs take many times longer over."""
-    floats = [each for each in args if isinstance(each, Tensor) and each.is_floating_point()]
-    is_half = bool(floats) and all(each.dtype == torch.bfloat16 for each in floats)
-    if func.overloadpacket.__name__ not in ("mm", "addmm", "bmm") or not is_half or "out" in kwargs:
+    if func not in _PRODUCTS or any(each.dtype != torch.bfloat16 for each in args):
         return func(*args, **kwargs)
-    widened = (each.float() if any(each is x for x in floats) else each for each in args)
-    return func(*widened, **kwargs).to(torch.bfloat16)
+    return func(*(each.float() for each in args), **kwargs).to(torch.bfloat16)

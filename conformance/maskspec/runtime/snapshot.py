@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
@@ -18,6 +19,7 @@ from maskspec.runtime.randomness import is_generator, set_state, state_of
 _DEPTH = 8
 _MOST_ITEMS = 10_000
 """A longer container, such as a vocabulary, is restored whole. Only so many items are opened."""
+_SHORT = 400
 _LARGEST_ARRAY = 2**20
 _MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
 _SEQUENCES = (list, deque, set)
@@ -35,6 +37,7 @@ class Snapshot:
         self._arrays: list[tuple[Any, Any]] = []
         self.generators: dict[Any, Any] = {}
         self._seen: set[int] = set()
+        self._scalars: dict[int, float] = {}
         for module in modules:
             if isinstance(module, ScriptModule):  # Its state lives in C++, behind setattr.
                 held = (
@@ -109,6 +112,41 @@ class Snapshot:
         for module, attributes in self._scripted:
             for name, value in attributes.items():
                 setattr(module, name, replaced(value))
+
+    def whole_numbers(self) -> list[int]:
+        """Those held singly, or in a short container, array or tensor, such as a set of stop ids."""
+        groups: list[Any] = [[*saved.values(), *saved] for _, saved in self._mappings]
+        groups += [items for _, items in self._sequences]
+        values = [value for group in groups if len(group) <= _SHORT for value in group]
+        for value in values[:]:
+            if isinstance(value, tuple | frozenset) and len(value) <= _SHORT:
+                values += value
+            elif type(value) in (Tensor, np.ndarray) and value.ndim == 1 and len(value) <= 8:
+                values += value.tolist()
+        return [value for value in values if type(value) is int]
+
+    def move_counters_on(self, earlier: "Snapshot", calls: int) -> None:
+        """Each number that a call has changed since `earlier` changes as much again, `calls` times."""
+        before = {id(live): saved for live, saved in earlier._mappings}
+        for live, saved in self._mappings:
+            for name, value in saved.items():
+                old = before.get(id(live), {}).get(name)
+                if type(value) in (int, float) and type(old) in (int, float):
+                    live[name] = value + calls * (value - old)
+                elif (
+                    isinstance(value, Tensor) and id(old) in earlier._scalars and value.numel() == 1
+                ):
+                    value.data += calls * (value.item() - earlier._scalars[id(old)])
+
+    def with_scalars(self) -> "Snapshot":
+        """Also remember each tensor that holds one number, since it may be changed in place."""
+        held = (value for _, saved in self._mappings for value in saved.values())
+        self._scalars = {
+            id(each): each.item()
+            for each in held
+            if isinstance(each, Tensor) and each.numel() == 1 and each.dtype != torch.bool
+        }
+        return self
 
     def summary(self, tensors: bool = True) -> list[tuple[object, object]]:
         """Each number held, and the sum of each tensor that is no parameter, with its name."""

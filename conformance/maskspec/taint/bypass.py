@@ -4,13 +4,13 @@ A module is step-wise if each step of its output reads only that step of its inp
 experts does. A step is whatever the leading axes count, rows included.
 """
 
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 from torch import Tensor, UntypedStorage, nn
 
 from maskspec.runtime import private
@@ -26,6 +26,7 @@ from maskspec.taint.shadows import (
     over,
     overall,
 )
+from maskspec_spec.floats import Bools
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,42 +46,13 @@ class ModuleCall:
     state: object
     labels: Shadow
     """(2, steps): what each step depends on."""
-    operations: Counter[object] = field(default_factory=Counter)
-    """How often it ran each, views aside."""
     keeps_a_number: bool = False
     """The trace cannot follow such a number, so it must be seen not to depend on the input."""
 
-
-@dataclass(frozen=True)
-class Behaviour:
-    """What a module does on varied steps and on a crowd. Two that agree are one function."""
-
-    settings: object
-    """The numbers and flags that it holds, its mode aside."""
-    outputs: list[int]
-    """A hash of each."""
-    operations: list[tuple[object, object]]
-    """Each with its signature."""
-    counts: Counter[object]
-    """How often it ran each on the varied steps."""
-
-
-@dataclass(frozen=True)
-class Tested:
-    call: ModuleCall
-    behaviours: list[Behaviour]
-    """Its own, and then those of other operations that gave the same outputs."""
-
-
-@dataclass
-class Bypassed:
-    """What one audit has learnt of the modules that its traces go round."""
-
-    modules: set[nn.Module] = field(default_factory=set)
-    mixing: set[type] = field(default_factory=set)
-    """The kinds that were tried, and are not step-wise."""
-    tested: dict[object, list[Tested]] = field(default_factory=dict)
-    """For each kind of call, those that kept steps apart."""
+    def may_read(self, reader: int, steps: Any) -> Bools:
+        """Whether each of `steps` depends on nothing that step `reader` does not."""
+        labels = self.labels.numpy(force=True)
+        return np.asarray((labels[:, steps] <= labels[:, [reader]]).all(axis=0))
 
 
 def step_axes(tensor: Any, steps: int) -> int | None:
@@ -139,8 +111,6 @@ class Bypass:
 
     def note(self, call: Dispatched, result: Any) -> None:
         """What it makes or overwrites may depend on anything, unless it returns that."""
-        if not call.operator.is_view:
-            self.call.operations[call.func] += 1
         given = {tensor.untyped_storage(): tensor for tensor in call.tensors}
         if any(storage not in self.own and self._varies(x) for storage, x in given.items()):
             raise Abstain("it reads a value of the input that it was not given")

@@ -10,6 +10,7 @@ from maskspec.taint.operation import Operation, rule
 from maskspec.taint.shadows import (
     CONSTANT,
     FIRST_INPUT,
+    WEIGHT,
     Abstain,
     Shadow,
     aligned,
@@ -60,6 +61,17 @@ def pointwise(op: Operation) -> Shadow:
     if op.name not in _PASS_NO_EXTREME_ON:
         op.note_extremes(*op.arguments.values(), reaching=shadow[0] != CONSTANT)
     return shadow
+
+
+@rule("native_dropout")
+def dropout(op: Operation) -> tuple[Shadow, Shadow]:
+    """CUDA's kernel, which also returns its mask. A draw is like a weight, and a 0 stays one."""
+    drawn = op.shadows.uniform(op.first, WEIGHT)
+    shadow = joined(op.shadow(op.first), drawn)
+    op.note_extremes(op.first)
+    if (zeros := op.constants(op.first, lambda v: v == 0)) is not None:
+        shadow = shadow * ~zeros
+    return shadow, drawn
 
 
 @rule("where masked_fill")

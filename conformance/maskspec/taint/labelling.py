@@ -17,7 +17,6 @@ from maskspec.taint import (
     elementwise,  # noqa: F401  (they fill RULES)
     mixing,  # noqa: F401  (they fill RULES)
 )
-from maskspec.taint.dry_run import DryRun
 from maskspec.taint.memo import Memo
 from maskspec.taint.operation import RULES, Operation
 from maskspec.taint.shadows import (
@@ -46,9 +45,6 @@ class Labelled:
     """All that labelling one operation did."""
 
     cells: list[Cells | None]
-    layouts: list[object]
-    constants_id: Hashable
-    """Stands for the values of the constants among its results. None if there are none."""
     overflows: bool
     extremes: bool
 
@@ -57,11 +53,10 @@ class Labelled:
 class Labeller:
     shadows: Shadows
     memo: Memo[Labelled]
-    dry: DryRun | None
 
-    def result(self, call: Dispatched, constants_id: Hashable = None) -> Any:
+    def result(self, call: Dispatched) -> Any:
         """Without labels."""
-        result = self.dry.result(call, constants_id) if self.dry else call.run()
+        result = call.run()
         returns_what_it_writes = call.tensors and result is call.tensors[0]
         # The schema of batch norm does not say that it writes to its statistics.
         if (
@@ -102,10 +97,8 @@ class Labeller:
         return call.signature, shadows.top, shadows.extremes, *contents
 
     def _as_before(self, call: Dispatched, known: Labelled) -> Any:
-        result = self.result(call, known.constants_id)
+        result = self.result(call)
         outputs = _outputs(result)
-        if _layouts(outputs) != known.layouts:  # A made-up result may lie otherwise.
-            return self._by_its_rule(call, None)
         for output, cells in zip(outputs, known.cells, strict=True):
             if cells is not None:
                 self.shadows.assign(output, cells)
@@ -125,7 +118,7 @@ class Labeller:
         distinct = labels if isinstance(labels, tuple) else (labels,)
         has_constants = any(not shadow[0].all() for shadow in distinct)
         constants_id = object() if has_constants else None
-        result = self.result(call, constants_id)
+        result = self.result(call)
         outputs = _outputs(result)
         each = labels if isinstance(labels, tuple) else [labels] * len(outputs)
         for place, (output, shadow) in enumerate(zip(outputs, each, strict=True)):
@@ -140,7 +133,7 @@ class Labeller:
         tensors = [output for output in outputs if isinstance(output, Tensor)]
         if key is not None and all(map(fills_its_storage, tensors)):
             cells = [shadows.shared(o) if isinstance(o, Tensor) else None for o in outputs]
-            known = Labelled(cells, _layouts(outputs), constants_id, overflows, shadows.extremes)
+            known = Labelled(cells, overflows, shadows.extremes)
             self.memo.keep(key, known, sum(c.labels.nbytes for c in cells if c is not None))
         return result
 
@@ -152,14 +145,6 @@ class Labeller:
 
 def _outputs(result: Any) -> Sequence[Any]:
     return result if isinstance(result, list | tuple) else [result]
-
-
-def _layouts(outputs: Sequence[Any]) -> list[object]:
-    return [
-        (each.shape, each.stride(), each.dtype, each.untyped_storage().nbytes())
-        for each in outputs
-        if isinstance(each, Tensor)
-    ]
 
 
 def _overflows(op: Operation, inputs: list[Shadow]) -> bool:
@@ -202,7 +187,7 @@ def _labels(
         return scalar(WEIGHT)  # Like a weight, a random draw may hold anything but the input.
     highest = max((int(shadow[0].max()) for shadow in inputs), default=CONSTANT)
     if highest == CONSTANT:
-        return scalar(WEIGHT if operator.draws and op.name not in RULES else CONSTANT)
+        return scalar(WEIGHT if operator.draws and op["dropout_p"] != 0 else CONSTANT)
     if op.name in RULES:
         return RULES[op.name](op)
     if torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags:

@@ -1,5 +1,6 @@
 """Rules for operations that mix elements: reductions, scans, products, windows and attention."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -179,6 +180,19 @@ def recurrence(op: Operation) -> tuple[Shadow, ...]:
     shadow = joined(steps, *weights, *states)
     last = over(shadow, 0)[:, 0]
     return shadow, last, last, overall(shadow)
+
+
+def recurrent_layers(
+    source: Shadow, states: Sequence[Shadow], weights: Sequence[Shadow], batch_first: bool
+) -> tuple[Shadow, Shadow]:
+    """The output and the last states of a one-way RNN, GRU or LSTM, without following each step.
+
+    `states` are the first ones, as (layers, B, features).
+    """
+    source = source.transpose(1, 2) if batch_first else source
+    steps = _running(over(source, -1), 0)
+    output = joined(steps, *(over(state, 0, -1) for state in states), *map(overall, weights))
+    return output.transpose(1, 2) if batch_first else output, over(output, 0)
 
 
 @rule("_thnn_fused_lstm_cell _thnn_fused_gru_cell")

@@ -134,6 +134,17 @@ class Shadows:
         block, contents = max(tensor.untyped_storage().nbytes(), 1), kind if latest else None
         self.assign(tensor, Cells(self._uniform_labels[kind], block, contents, is_shared=True))
 
+    def forbid_what_is_kept(self) -> bool:
+        """Let no output read what has outlived a call and depends on its input. Whether any has."""
+        kept = [s for s, cells in self._cells.items() if cells.labels[0].max() >= FIRST_INPUT]
+        for storage in kept:
+            self.fill(
+                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage),
+                self.top,
+                self.top,
+            )
+        return bool(kept)
+
     def read(self, tensor: Tensor) -> Shadow:
         if not tensor.numel():
             return self.uniform(tensor, CONSTANT)

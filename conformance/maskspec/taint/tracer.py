@@ -1,8 +1,8 @@
 """Running a call under the rules. Whatever they do not cover ends the attempt."""
 
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -15,10 +15,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from maskspec.core.targets import calling_line
 from maskspec.runtime import private
 from maskspec.runtime.dispatched import Dispatched, tensors_in
+from maskspec.runtime.rewrites import RECURRENT
 from maskspec.taint.bypass import Bypass, ModuleCall
-from maskspec.taint.dry_run import DryRun
 from maskspec.taint.labelling import Labelled, Labeller
 from maskspec.taint.memo import Memo
+from maskspec.taint.mixing import recurrent_layers
 from maskspec.taint.shadows import WEIGHT, Abstain, Shadows
 from maskspec_spec.floats import Array
 
@@ -36,6 +37,7 @@ _LEAVE_TORCH = (
 # These read tensors inside Python lists, or index tensors, without dispatching.
 _READ_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__")
 _READ_INDEX_TENSORS = ("tensor_split", "_pack_padded_sequence", "_pad_packed_sequence")
+_SELECTIONS = ("argmax", "argmin", "topk", "max", "min", "sort")
 # Neither mode sees into these. Futures, queues, events and new threads all enter a Condition.
 _UNSEEN_WORK = (
     (torch.jit.ScriptFunction, "__call__", "TorchScript cannot be traced"),
@@ -52,6 +54,17 @@ def _holds_objects(value: Any) -> bool:
     return is_sequence and not isinstance(value, Tensor | str | bytes | range | type)
 
 
+@contextmanager
+def traceable_kernels() -> Iterator[None]:
+    """The fused kernels of CUDA have no rules."""
+    with ExitStack() as stack:
+        if torch.cuda.is_initialized():
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+        yield
+
+
 class Tracer:
     """Labels go up to `top`. Traces that share a `memo` run each rule once for the same case."""
 
@@ -59,18 +72,16 @@ class Tracer:
         self,
         top: int,
         memo: Memo[Labelled],
-        dry: DryRun | None = None,
         *,
         at_these_values: bool = False,
     ) -> None:
         self.shadows = Shadows(top + 1, at_these_values)
         self.bypassed_calls: list[ModuleCall] = []
-        self.operations: list[object] = []
-        """Those that the model ran, and not those that they were decomposed into."""
+        self.selections: list[tuple[Array, Array]] = []
+        """For each choice among the last axis of a tensor, as a router's, the interval it read."""
         self.asked_for_overrides = False
         """torch's layers ask that before a fused path, which they do not take under the trace."""
-        self._labeller = Labeller(self.shadows, memo, dry)
-        self._dry, self._decomposing = dry, 0
+        self._labeller = Labeller(self.shadows, memo)
         self._operations = private.OperationMode(self._handle)
         self._busy = False
         self._bypass: Bypass | None = None
@@ -101,12 +112,7 @@ class Tracer:
             for weight in module.parameters(recurse=False):
                 self.shadows.fill(weight, WEIGHT)
         with ExitStack() as stack:
-            if torch.cuda.is_initialized():  # Its fused kernels have no rules.
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-                stack.callback(
-                    setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled
-                )
-                torch.backends.cudnn.enabled = False
+            stack.enter_context(traceable_kernels())
             for module in bypassed:
                 forward = partial(self._bypassing, module, module.forward)
                 stack.enter_context(patch.object(module, "forward", forward))
@@ -200,29 +206,45 @@ class Tracer:
             raise self._abstain(name, "a value of the input or the weights reaches Python")
         if name in _EXPOSE_MEMORY and not self._busy:
             self.shadows.exposed.update(each.untyped_storage() for each in tensors_in(args))
-        if self._dry and not self._busy:
-            return self._dry.function_result(func, args, kwargs)
+        is_layer = name in RECURRENT and len(args) == 9 and not (self._busy or self._bypass)
+        if is_layer and not args[7]:  # Neither packed nor two-way.
+            return self._unobserved(name, self._recurrent_layers, func, args)
         return func(*args, **kwargs)
+
+    def _recurrent_layers(self, func: Any, args: tuple[Any, ...]) -> Any:
+        source, states, weights, *_, batch_first = args
+        with private.operations_unseen():
+            read = self.shadows.read
+            of_output, of_states = recurrent_layers(
+                read(source), [*map(read, tensors_in([states]))], [*map(read, weights)], batch_first
+            )
+            output, *last_states = result = func(*args)
+            self.shadows.write(output, of_output)
+            for state in last_states:
+                self.shadows.write(state, of_states)
+        return result
+
+    def _note_selection(self, call: Dispatched) -> None:
+        scores, axis = call.tensors[0], private.bound_arguments(call.func, call.args, call.kwargs)
+        if scores.ndim > 1 and scores.numel() and axis.get("dim") in (-1, scores.ndim - 1):
+            self.shadows.meet(scores)
+            self.selections.append(self.interval(scores, scores.ndim - 1))
 
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._busy:
             return func(*args, **kwargs)
-        if not self._decomposing:
-            self.operations.append(func)
         call = Dispatched(func, args, kwargs)
+        if call.operator.name in _SELECTIONS and not self._bypass:
+            self._unobserved(func, self._note_selection, call)
         result = self._unobserved(
             func, self._noted if self._bypass else self._labeller.labelled_result, call
         )
         if result is not NotImplemented:
             return result
-        self._decomposing += 1
-        try:
-            with self._operations:
-                result = func.decompose(*args, **kwargs)
-                if result is NotImplemented and (definition := private.decomposition(func)):
-                    result = definition(*args, **kwargs)
-        finally:
-            self._decomposing -= 1
+        with self._operations:
+            result = func.decompose(*args, **kwargs)
+            if result is NotImplemented and (definition := private.decomposition(func)):
+                result = definition(*args, **kwargs)
         if result is NotImplemented:
             raise self._abstain(func, "the operation is unknown")
         return result

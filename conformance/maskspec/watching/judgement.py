@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from maskspec.core import engine
-from maskspec.core.findings import Evidence
+from maskspec.core.findings import Finding, Proof
 from maskspec.core.request import Request
 from maskspec.reporting.report import Counterexample, Picture, Scored
 from maskspec.runtime.randomness import random_state_kept
@@ -30,7 +30,8 @@ _UNLEARNT = {
 @dataclass
 class Judgement:
     updates: list[list[MicroBatch]] = field(default_factory=list)
-    evidence: list[Evidence] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    proofs: list[Proof] = field(default_factory=list)
     counterexamples: dict[str, Counterexample] = field(default_factory=dict)
     rows: dict[str, list[Picture]] = field(default_factory=dict)
     """By law, the rows that show its failure."""
@@ -55,13 +56,14 @@ def on_this_rank(
         for batch, replay in () if found.replay_doubt else found.replays.values():
             laws = [law for law in by_experiment if law.id not in judgement.counterexamples]
             skip = batch.tokens.ahead if batch.tokens else ahead
-            evidence, failures = audited(replay, laws, request.seed, skip, request.tick)
+            findings, proofs, failures = audited(replay, laws, request.seed, skip, request.tick)
+            judgement.proofs += proofs
             for law in (law for law in laws if law.needs == "valid"):
                 if doubt := _doubt_about_pads(batch, replay, law.id in failures):
-                    evidence = [each for each in evidence if each.law != law.id]
-                    evidence.append(Evidence(law.id, "unsure", doubt))
+                    findings = [each for each in findings if each.law != law.id]
+                    findings.append(Finding(law.id, "unsure", doubt))
                     failures.pop(law.id, None)
-            judgement.evidence += [replace(each, detail=None, place=None) for each in evidence]
+            judgement.findings += [replace(each, detail=None) for each in findings]
             for law in (law for law in laws if law.id in failures):
                 shown, (row, steps) = failures[law.id]
                 # If a step reads itself, no module is at fault, but the targets are.
@@ -75,9 +77,9 @@ def on_this_rank(
         doubt = doubt or ("" if law.judges_updates and found.updates else found.replay_doubt)
         lack = NOT_IN_AN_INPUT if law.needs == "targets" else "the call has no input with steps"
         if doubt:
-            judgement.evidence.append(Evidence(law.id, "unsure", doubt))
+            judgement.findings.append(Finding(law.id, "unsure", doubt))
         elif not law.judges_updates:
-            judgement.evidence.append(Evidence(law.id, "not applicable", lack))
+            judgement.findings.append(Finding(law.id, "skipped", lack))
     learnt = found.sources | {
         topic: why for topic, why in _UNLEARNT.items() if topic not in found.sources
     }
@@ -112,7 +114,8 @@ def with_other_ranks(own: Judgement) -> Judgement:
     for each in ranks:
         for update, more in zip(merged.updates, each.updates, strict=False):
             update.extend(more)
-        merged.evidence += each.evidence
+        merged.findings += each.findings
+        merged.proofs += each.proofs
         merged.counterexamples = each.counterexamples | merged.counterexamples
         merged.rows = each.rows | merged.rows
     return merged
@@ -123,7 +126,8 @@ def one_after_another(parts: Sequence[Judgement]) -> Judgement:
     merged = Judgement(notes=[*dict.fromkeys(note for each in parts for note in each.notes)])
     for each in parts:
         merged.updates += each.updates
-        merged.evidence += each.evidence
+        merged.findings += each.findings
+        merged.proofs += each.proofs
         merged.counterexamples = each.counterexamples | merged.counterexamples
         merged.scored = each.scored | merged.scored
     return merged
@@ -132,9 +136,9 @@ def one_after_another(parts: Sequence[Judgement]) -> Judgement:
 def of_updates(judgement: Judgement, laws: Sequence[Law[Any]], tokenizer: Any) -> Judgement:
     """With the laws that need only what was recorded."""
     due = [law for law in laws if law.judges_updates and any(judgement.updates)]
-    evidence = engine.search([({}, judgement.updates)], due, _judge)
+    findings = engine.search([({}, judgement.updates)], due, _judge)
     counterexamples, rows = dict(judgement.counterexamples), dict(judgement.rows)
-    for each in (each for each in evidence if each.outcome == "failed"):
+    for each in (each for each in findings if each.status == "failed"):
         fault: StepViolation = each.detail
         counterexamples[each.law] = Counterexample(
             str(fault), fault.batch.name, details={"mend": fault.mend}
@@ -142,24 +146,24 @@ def of_updates(judgement: Judgement, laws: Sequence[Law[Any]], tokenizer: Any) -
         rows[each.law] = preview(fault.batch, tokenizer, fault.row, fault.steps)
     return replace(
         judgement,
-        evidence=[*(replace(each, detail=None) for each in evidence), *judgement.evidence],
+        findings=[*(replace(each, detail=None) for each in findings), *judgement.findings],
         counterexamples=counterexamples,
         scored={law: _scored(judgement, rows.get(law), tokenizer) for law in ("", *rows)},
     )
 
 
-def _judge(updates: Sequence[Update], laws: Sequence[Law[Any]], _: object) -> Iterator[Evidence]:
+def _judge(updates: Sequence[Update], laws: Sequence[Law[Any]]) -> Iterator[Finding]:
     for law in laws:
         try:
             law.judge(updates)
         except StepViolation as fault:
-            yield Evidence(law.id, "failed", str(fault), detail=fault)
+            yield Finding(law.id, "failed", str(fault), detail=fault)
         except Unsure as doubt:
-            yield Evidence(law.id, "unsure", str(doubt))
+            yield Finding(law.id, "unsure", str(doubt))
         except NoEvidence as lack:
-            yield Evidence(law.id, "not applicable", str(lack))
+            yield Finding(law.id, "skipped", str(lack))
         else:
-            yield from (Evidence(law.id, "held") for update in updates for _ in update)
+            yield from (Finding(law.id, "held") for update in updates for _ in update)
 
 
 def _scored(judgement: Judgement, rows: list[Picture] | None, tokenizer: Any) -> Scored | None:

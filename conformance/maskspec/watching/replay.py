@@ -9,27 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskspec.auditing.plan import Run
 from maskspec.core import engine
-from maskspec.core.findings import Evidence
-from maskspec.core.verdict import with_unmoved_settled
+from maskspec.core.findings import Finding, Proof
 from maskspec.leakage.counterexamples import counterexample_in_place
 from maskspec.leakage.examples import like
-from maskspec.leakage.judge import judge
+from maskspec.leakage.follow_ups import AS_IT_IS, SWEEP, SWEEP_IN_FLOAT64
+from maskspec.leakage.judge import Judge, Task
 from maskspec.leakage.observation import observed
 from maskspec.leakage.reach import idle_streams
-from maskspec.leakage.subject import Model
+from maskspec.leakage.subject import Subject
 from maskspec.reporting.report import Counterexample
 from maskspec.runtime.isolation import Isolation
-from maskspec.runtime.variants import (
-    COMPILED,
-    FLOAT64,
-    GRADIENTS,
-    JITTERED,
-    NO_DROPOUT,
-    Condition,
-    Conditions,
-)
+from maskspec.runtime.variants import Variant
 from maskspec.watching.module_calls import base_of, tensors_in
 from maskspec.watching.passes import Reading, arranged
 from maskspec_spec.batch import Batch
@@ -39,6 +30,8 @@ from maskspec_spec.law import Law
 from maskspec_spec.models import ModelCase
 from maskspec_spec.streams import Stream
 from maskspec_strategies.model_cases import redrawn
+
+_AS_CALLED = Variant("as_found", "on")
 
 
 @dataclass(frozen=True)
@@ -140,38 +133,30 @@ def _interface(replay: Replay, ahead: int = 1) -> Interface:
     )
 
 
-def _run(
-    replay: Replay, interface: Interface, conditions: Conditions, seed: int, *tasks: Any
-) -> Run:
+def _case(replay: Replay, interface: Interface, seed: int) -> ModelCase:
     batch = replace(replay.batch, omitted=frozenset(interface.takes))
     redraw = partial(redrawn, interface, seed)
-    return (
-        ModelCase(interface, batch, redraw, seed, training=True, scored=replay.scored),
-        conditions,
-        frozenset(tasks),
-    )
+    return ModelCase(interface, batch, redraw, seed, training=True, scored=replay.scored)
 
 
 @contextmanager
-def _model_of(replay: Replay) -> Iterator[tuple[Model, Conditions]]:
+def _subject_of(replay: Replay) -> Iterator[Subject]:
+    """Its modules are found in the modes in which the script called them."""
     chain = replay.reading.call.chain()
-
-    def set_modes(_: Isolation) -> None:
+    with ExitStack() as stack:
         for part, training in (each for call in chain for each in call.training.items()):
+            stack.callback(setattr, part, "training", part.training)
             part.training = training
-
-    with closing(Isolation()) as isolation:
+        isolation = stack.enter_context(closing(Isolation()))
         for call in chain:
             isolation.adopt(call.module)
-        model = Model(_predictor(replay), True, None, _interface(replay), isolation)
-        yield model, (Condition("as the script called it", prepare=set_modes), GRADIENTS)
+        yield Subject(_predictor(replay), _interface(replay), isolation)
 
 
 def unread_inputs(replay: Replay, seed: int) -> list[str]:
     """The inputs that move no prediction, as `labels` mostly do not."""
-    with _model_of(replay) as (model, path):
-        ways = [(*path, JITTERED)]
-        return idle_streams(model, [_run(replay, model.interface, way, seed) for way in ways])
+    with _subject_of(replay) as subject:
+        return idle_streams(subject, [(_case(replay, subject.interface, seed), _AS_CALLED)])
 
 
 def audited(
@@ -180,32 +165,29 @@ def audited(
     seed: int,
     ahead: int,
     tick: Callable[[str, int], None],
-) -> tuple[list[Evidence], dict[str, tuple[Counterexample, tuple[int, list[int]]]]]:
-    """The evidence, and for each failure its counterexample, with the row and steps at fault."""
-    with _model_of(replay) as (model, path):
-        runs = [_run(replay, model.interface, path, seed, "trace", "confirm")]
-        runs += [_run(replay, model.interface, (*path, JITTERED), seed, "sweep")]
-        if observed(model, runs[0][0].batch, path, seed).compiled:
-            runs += [_run(replay, model.interface, (*path, COMPILED), seed, "trace")]
-        timed = replace(model, before_call=tick)
-        every_case = [law for law in laws if not law.needs_one_case]
-        evidence = [*engine.search([({}, run) for run in runs], every_case, partial(judge, timed))]
-        # Experts round differently as their tokens change, which float64 tells from a small leak.
-        failed = {each.law for each in evidence if each.outcome == "failed"}
-        rounded = {each.law for each in evidence if each.outcome == "rounding"} - failed
-        if in_doubt := [law for law in laws if law.id in rounded]:
-            run = _run(
-                replay, model.interface, (*path, FLOAT64, NO_DROPOUT, JITTERED), seed, "sweep"
-            )
-            evidence += engine.search([({}, run)], in_doubt, partial(judge, timed))
-        # `ahead` moves the newest input that a prediction should use, and not what it may read.
-        skipping = replace(timed, interface=_interface(replay, ahead))
-        run = _run(replay, skipping.interface, (*path, JITTERED), seed, "sweep")
-        one_case = [law for law in laws if law.needs_one_case]
-        evidence = with_unmoved_settled(
-            [*evidence, *engine.search([({}, run)], one_case, partial(judge, skipping))]
+) -> tuple[list[Finding], list[Proof], dict[str, tuple[Counterexample, tuple[int, list[int]]]]]:
+    """With each failure's counterexample, and its row and steps at fault."""
+    with _subject_of(replay) as subject:
+        case, judge = (
+            _case(replay, subject.interface, seed),
+            Judge(replace(subject, before_call=tick)),
         )
-        failures = [each for each in evidence if each.outcome == "failed"]
-        return evidence, {
-            each.law: counterexample_in_place(model, runs[0][0], each.detail) for each in failures
-        }
+        task = Task(case, _AS_CALLED, proves=True, perturbs=True, follow_ups=[AS_IT_IS, SWEEP])
+        tasks = [task]
+        if observed(subject, case.batch, _AS_CALLED, seed).compiled:
+            compiled = replace(_AS_CALLED, compiled=True)
+            tasks.append(Task(case, compiled, proves=True, follow_ups=[AS_IT_IS]))
+        every_case = [law for law in laws if not law.needs_one_case]
+        findings = [*engine.search([({}, each) for each in tasks], every_case, judge)]
+        # Experts round differently as their tokens change, which float64 tells from a small leak.
+        failed = {each.law for each in findings if each.status == "failed"}
+        in_doubt = {each.law for each in judge.last_findings()} - failed
+        in_float64 = replace(task, follow_ups=[SWEEP_IN_FLOAT64])
+        findings += engine.search([({}, in_float64)], [x for x in laws if x.id in in_doubt], judge)
+        # `ahead` moves the newest input that a prediction should use, and not what it may read.
+        skipping = replace(task, case=_case(replay, _interface(replay, ahead), seed), proves=False)
+        findings += engine.search([({}, skipping)], [x for x in laws if x.needs_one_case], judge)
+        findings += judge.last_findings()
+        failures = [each for each in findings if each.status == "failed"]
+        shown = {each.law: counterexample_in_place(subject, case, each.detail) for each in failures}
+        return findings, judge.proofs, shown

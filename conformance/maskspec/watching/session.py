@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import torch
 
-from maskspec.core.findings import Evidence
+from maskspec.core.findings import Finding
 from maskspec.core.request import Request
 from maskspec.core.targets import describe_error
 from maskspec.reporting import progress
@@ -91,7 +91,7 @@ class WatchedRun:
         found = judgement.one_after_another(parts)
         if not self.was_gathered and self._family.still_training():
             self._doubt = self._doubt or "another of its processes trained, and was not judged"
-        found.evidence += self._unsure(self._doubt)
+        found.findings += self._unsure(self._doubt)
         found.notes += filter(None, [self._guard.refused_action])
         return found
 
@@ -100,11 +100,11 @@ class WatchedRun:
             self._judge_what_ran()
         assert self._judgement is not None
         return replace(
-            self._judgement, evidence=self._judgement.evidence + self._unsure(self._doubt)
+            self._judgement, findings=self._judgement.findings + self._unsure(self._doubt)
         )
 
-    def _unsure(self, why: str) -> list[Evidence]:
-        return [Evidence(law.id, "unsure", why) for law in self._request.laws if why]
+    def _unsure(self, why: str) -> list[Finding]:
+        return [Finding(law.id, "unsure", why) for law in self._request.laws if why]
 
     def _after_crash(self, error: BaseException) -> None:
         # After a judgement, it is the script's own clean-up that fails, or a launcher's.
@@ -206,7 +206,7 @@ class WatchedRun:
         )
         if is_unfinished:
             why = "no update was completed, so which micro-batches belong together is not known"
-            found.evidence += [each for each in self._unsure(why) if each.law == "train.weights"]
+            found.findings += [each for each in self._unsure(why) if each.law == "train.weights"]
 
     def _judge(self, together: bool) -> Judgement:
         options, self._is_ending = self.options, True
@@ -228,15 +228,15 @@ class WatchedRun:
                     options.ahead,
                 )
             except Refused as refusal:
-                own = Judgement(evidence=self._unsure(f"in the model's own call, {refusal}"))
+                own = Judgement(findings=self._unsure(f"in the model's own call, {refusal}"))
             except Exception as error:
                 # The other ranks are waiting, and the script is not to blame.
                 own = Judgement(
-                    evidence=self._unsure(f"maskspec itself crashed on rank {self.rank}")
+                    findings=self._unsure(f"maskspec itself crashed on rank {self.rank}")
                 )
                 self._own_error = error
             # A script that goes on without one of its writes may be reading older data.
-            own.evidence += self._unsure(self._guard.refused_write)
+            own.findings += self._unsure(self._guard.refused_write)
             if together:
                 own, self.was_gathered = judgement.with_other_ranks(own), True
             self._judgement = judgement.of_updates(own, self._request.laws, tokenizer)

@@ -108,17 +108,18 @@ def watched(
     guard = Guard(files)
     run = WatchedRun(guard, Family(files.scratch, getpid()))
     found = run.of(train, request, options, files, guards)
-    lead = next((law.id for law, _ in request.failures(found.evidence)), "")
+    lead = next((law.id for law, _ in request.failures(found.findings)), "")
     batches = [batch for update in found.updates for batch in update]
     declared = {"steps": None if steps == 2 else steps, "pad_value": pad_value}
     untried = (
         ["not tried: other batches, and calls of other shapes than the script's"] if batches else []
     )
     report = request.answer(
-        found.evidence,
+        found.findings,
         found.counterexamples,
         declared=declared | {"ahead": None if ahead == 1 else ahead},
         command=target and ["watch"],
+        proofs=found.proofs,
         after_options=target or (),
         call="watch(train",
         cases=len(batches),

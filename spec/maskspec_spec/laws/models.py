@@ -8,7 +8,6 @@ import numpy as np
 
 from maskspec_spec.dependency import Dependency
 from maskspec_spec.floats import Array
-from maskspec_spec.interface import valid_name
 from maskspec_spec.law import Rank, Unsure, model_law, require
 from maskspec_spec.models import Experiment, ModelCase
 from maskspec_spec.streams import TIME
@@ -38,7 +37,7 @@ def ignores_its_target(case: ModelCase) -> Iterator[Experiment]:
         hidden, later = strict.hidden_from(cut), lenient.hidden_from(cut)
         targets = {name: cells & ~later[name] for name, cells in hidden.items()}
         judged = lenient.readers(targets) & ~strict.readers(targets)
-        yield case.edit(targets, judged, "the target it is scored against")
+        yield case.perturbation(targets, judged, "the target it is scored against")
 
 
 def _up_to_now(case: ModelCase) -> Dependency:
@@ -60,7 +59,9 @@ def ignores_later_steps(case: ModelCase) -> Iterator[Experiment]:
     for cut in case.cuts:
         for allowed, needs_align in readings:
             later = allowed.hidden_from(cut)
-            yield case.edit(later, ~allowed.readers(later), culprit, needs_align=needs_align)
+            yield case.perturbation(
+                later, ~allowed.readers(later), culprit, needs_align=needs_align
+            )
 
 
 @model_law("model.newest", rank=Rank.DETAIL, by_cuts=True, needs_one_case=True)
@@ -74,7 +75,9 @@ def uses_the_newest_step(case: ModelCase) -> Iterator[Experiment]:
     for cut in case.cuts:
         for allowed in readings:
             newest = {name: allowed.newest(cut)[name] for name in _bound(case)}
-            yield case.edit(newest, case.columns == cut, "the newest cell", must_move=True)
+            # A last frame that the row's end cuts short reads its newest cell even if others lag.
+            judged = (case.columns == cut) & ~case.cut_off
+            yield case.perturbation(newest, judged, "the newest cell", must_move=True)
 
 
 @model_law(
@@ -92,7 +95,7 @@ def ignores_other_rows(case: ModelCase) -> Iterator[Experiment]:
     batch = case.batch
     require(len(batch.valid) > 1, "no case has two rows")
     for row in map(case.in_row, range(min(len(batch.valid), 3))):
-        yield case.edit(case.cells(~row, ~row), row, "in another row")
+        yield case.perturbation(case.cells(~row, ~row), row, "in another row")
     backwards = batch.with_rows(slice(None, None, -1))
     yield Experiment(batch, backwards, case.real, "the rows are reversed", reversed_rows=True)
     single, judged = batch.with_rows(slice(1)), case.real & case.in_row(0)
@@ -121,7 +124,7 @@ def ignores_pads(case: ModelCase) -> Iterator[Experiment]:
     A mask on attention does not stop pads in a convolution, a scan, a norm or a position.
     """
     batch = case.batch
-    yield case.edit(case.pads(), case.real, "a pad", must_be_finite=True)
+    yield case.perturbation(case.pads(), case.real, "a pad", must_be_finite=True)
     for axis, valid in batch.other_valid.items():
         for row in np.flatnonzero(~valid.all(axis=1) & (not case.interface.equal_axes)).tolist():
             alone, change = batch.with_steps(valid[row], axis), f"row {row} has no {axis} pads"
@@ -140,7 +143,7 @@ def ignores_pads(case: ModelCase) -> Iterator[Experiment]:
 
 def _with_other_pads(case: ModelCase, row: int, steps: Array) -> Iterator[Experiment]:
     batch, side = case.batch, case.interface.pad_side
-    if len(steps) < batch.length and case.interface.allows(len(steps)):
+    if len(steps) < batch.length and case.interface.has_an_output(len(steps)):
         change = f"row {row} runs without its pads"
         yield case.compare(batch.with_steps(steps), row, steps, change, optional=True)
     if steps[-1] >= len(steps) and side != "left":
@@ -185,7 +188,7 @@ def documents_stay_apart(case: ModelCase) -> Iterator[Experiment]:
     for number in range(min(batch.segment_ids.max() + 1, 4)):
         inside = batch.segment_ids == number
         others = case.cells(batch.valid & ~inside)
-        yield case.edit(others, inside[:, case.output_steps], "in another document")
+        yield case.perturbation(others, inside[:, case.output_steps], "in another document")
     for number in np.unique(batch.segment_ids[0, batch.valid[0]])[:4]:
         steps = np.flatnonzero(batch.valid[0] & (batch.segment_ids[0] == number))
         what = f"the document at steps {steps[0]} to {steps[-1]}"
@@ -208,8 +211,7 @@ def cached_equals_full(case: ModelCase) -> Iterator[Experiment]:
     require(interface.step_takes is not None, "no step was given")
     require(not case.training, "a cache is judged only outside training")
     require(not batch.segment_ids.any() and not batch.omitted, "no case is plain")
-    told = set(map(valid_name, interface.padded_axes)) <= set(interface.step_takes or ())
-    require(told or not batch.has_pads, "step takes no valid")
+    require(interface.step_takes_pads or not batch.has_pads, "step takes no valid")
     require(not interface.pooled, "its output has no steps")
     bounds = _places_to_split(case)
     count = len(bounds) - 1
@@ -293,7 +295,7 @@ def _shorter(case: ModelCase) -> list[int]:
 def prefix_equals_its_part(case: ModelCase) -> Iterator[Experiment]:
     """A prefix alone gives what it gives inside the longer run.
 
-    A table or a scale that depends on the length tells each step how many follow. Edits miss that.
+    A table or a scale that depends on the length tells each step how many follow. Only this shows it.
     """
     batch = case.batch
     require(len(case.interface.pinned or ()) != 1, "one length is pinned")

@@ -1,0 +1,235 @@
+"""Testing one module alone for being position-wise, as a block of experts should be.
+
+Each step is changed by a different half of the perturbations. For any two steps, one of them then
+changes the first and leaves the second, whose output must not move. Twelve serve 924 steps.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import combinations, count, islice
+from math import comb
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskspec.core.arrays import dtype_name, to_numpy
+from maskspec.leakage.alone import Mixes, Perturbation, outputs_alone
+from maskspec.leakage.subject import Subject
+from maskspec.runtime import private
+from maskspec.runtime.dispatched import Dispatched
+from maskspec.runtime.snapshot import Snapshot
+from maskspec.runtime.variants import Variant
+from maskspec.runtime.weights import JITTERED, JITTERED_BACK, scaled
+from maskspec.taint.bypass import ModuleCall, step_axes
+from maskspec.taint.labelling import Labelled
+from maskspec.taint.memo import Memo
+from maskspec.taint.shadows import FIRST_INPUT, Abstain
+from maskspec.taint.tracer import Tracer
+from maskspec_spec.floats import Array, Bools
+from maskspec_spec.models import ModelCase
+from maskspec_spec.tolerance import SCALES, regrouping_error, sure_movement
+from maskspec_strategies.model_cases import LONG
+
+_UNCONFIRMED = (
+    "called alone, {} lets {} depend on steps that it may not read, though no batch that was tried "
+    "showed it in the whole model: {}"
+)
+
+
+class _KeepsItsInput(Abstain):
+    """No proof. Unlike one that mixes steps, such a module is still tested in every other mode."""
+
+
+@dataclass
+class ExpertTests:
+    _passed: dict[Hashable, list[object]] = field(default_factory=lambda: defaultdict(list))
+    """For each module and kind of call, how it behaved in the variants in which it passed."""
+
+    def check(
+        self,
+        subject: Subject,
+        case: ModelCase,
+        calls: Sequence[ModuleCall],
+        variant: Variant,
+        memo: Memo[Labelled],
+    ) -> bool:
+        """Raises Abstain. Returns whether any of the modules draws random numbers."""
+        subject.make_ready(variant)
+        for call in calls:
+            if Snapshot(call.module.modules()).summary() != call.state:
+                raise Mixes(call, "is changed by the call that it is part of")
+        jittered = replace(variant, dropout="on", weights=(JITTERED,))
+        # A long batch of several rows runs the code that its single rows do.
+        is_cheap = case.batch.length < LONG or len(case.batch.valid) <= subject.fewest_rows
+        in_float64, draws, doubt, behaviours = is_cheap and not variant.float64, False, None, {}
+        for call in calls:
+            passed = self._passed[_kind_of(call), in_float64]
+            samples = [each for each in passed if isinstance(each, ModuleCall)] or [call]
+            behaviour = None if call.keeps_a_number else _behaviour(subject, samples[0], jittered)
+            if behaviour is None or behaviour not in passed:
+                behaviours[call] = behaviour
+                try:
+                    _check_router(subject, call, jittered, memo)
+                    perturbations = [*_overloading(call.steps), *_covering(call.steps)]
+                    draws = _test(subject, call, jittered, perturbations) or draws
+                except _KeepsItsInput as why:  # A later layer may still overload its experts.
+                    doubt = why
+        if doubt:
+            raise doubt
+        # A leak as small as rounding shows here, and larger weights set off guards on large values.
+        for weights, most in (((JITTERED_BACK,), None), ((JITTERED, scaled(SCALES[-1])), 1)):
+            for call in behaviours if in_float64 else ():
+                covering = _covering(call.steps)[:most]
+                try:
+                    _test(subject, call, replace(variant, weights=weights), covering, True)
+                except Mixes as mixes:
+                    if mixes.moved:  # Else it has no float64, which the report says.
+                        raise
+        for call, behaviour in behaviours.items():
+            self._passed[_kind_of(call), in_float64] += [call, behaviour]
+        return draws
+
+
+def separating(steps: int) -> Bools:
+    """(perturbations, steps). No step's perturbations are all among another's."""
+    number = next(n for n in count(2) if comb(n, n // 2) >= steps)
+    chosen = np.zeros((number, steps), bool)
+    for step, half in enumerate(islice(combinations(range(number), number // 2), steps)):
+        chosen[half, step] = True
+    # Shuffled, so that each is spread over the whole sequence.
+    return chosen[:, np.random.default_rng(0).permutation(steps)]
+
+
+def _covering(steps: int) -> list[Perturbation]:
+    return [Perturbation(changed, seed=seed) for seed, changed in enumerate(separating(steps))]
+
+
+def _overloading(steps: int) -> list[Perturbation]:
+    """Most steps become one, and push others out of its experts if capacity is limited."""
+    step, last = np.arange(steps), steps - 1
+    groups = [(step > steps // 32, 0), (step < last - steps // 16, last), (step < last, last)]
+    return [Perturbation(changed, source, noise=0) for changed, source in groups]
+
+
+def _kind_of(call: ModuleCall) -> Hashable:
+    """The module, the shapes of its inputs, and the values of its other arguments."""
+
+    def described(place: int, value: Any) -> object:
+        if not isinstance(value, Tensor):
+            return repr(value) if isinstance(value, int | float | str | None) else id(value)
+        is_fixed = place in call.constants or place in call.weights
+        return value.shape, value.dtype, is_fixed and hash(to_numpy(value).tobytes())
+
+    return call.module, *(described(*pair) for pair in enumerate(call.arguments))
+
+
+def _behaviour(subject: Subject, call: ModuleCall, variant: Variant) -> object:
+    """Its settings, operations and outputs, on varied steps and overloaded. None if it draws.
+
+    One module that does all the same in another variant runs the same code, and is not tested again.
+    """
+    seen: list[object] = []
+
+    def record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dispatched = Dispatched(func, args, kwargs)
+        if not dispatched.operator.is_view:  # Gradients add views, and their strides show anyway.
+            seen.append(dispatched.signature)
+        return dispatched.run()
+
+    for each in (Perturbation(np.ones(call.steps, bool)), _overloading(call.steps)[-1]):
+        recording = private.OperationMode(record)
+        outputs, draws = outputs_alone(subject, call, variant, each, within=recording)
+        if draws:
+            return None
+        seen += [hash(to_numpy(output).tobytes()) for output in outputs]
+    held = Snapshot(call.module.modules()).summary(tensors=False)
+    return [(name, value) for name, value in held if name != "training"], seen
+
+
+def _check_router(
+    subject: Subject, call: ModuleCall, variant: Variant, memo: Memo[Labelled]
+) -> None:
+    """Trace the module as far as that goes. A small nudge to a router's scores changes few routes,
+    so perturbations would miss it.
+    """
+    steps = np.arange(call.steps)
+    tracer = Tracer(FIRST_INPUT + call.steps, memo)
+    subject.make_ready(variant)
+    arguments = [each.clone() if type(each) is Tensor else each for each in call.arguments]
+    for place in call.by_step:
+        leading = arguments[place].shape[: step_axes(arguments[place], call.steps)]
+        tracer.label(arguments[place], *[FIRST_INPUT + steps.reshape(leading)] * 2)
+    args, kwargs = call.rebuild(arguments)
+    with suppress(Abstain, Exception), subject.running(variant, 0):
+        tracer.run(partial(call.module.forward, *args, **kwargs), call.module.modules())
+    for ends in tracer.selections:
+        if ends[0].size == call.steps and (ends[1] >= FIRST_INPUT).all():
+            read = np.stack(ends).reshape(2, -1).clip(max=FIRST_INPUT + steps[-1]) - FIRST_INPUT
+            others = steps[(read != steps).any(axis=0)]
+            if wrong := [
+                step for step in others.tolist() if not call.may_read(step, read[:, step]).all()
+            ]:
+                mend = "route each step by its own scores, or by statistics of earlier steps"
+                doubt = _UNCONFIRMED.format(type(call.module).__name__, "a step's route", mend)
+                raise Mixes(call, "mixes steps in its router", wrong, doubt)
+
+
+def _test(
+    subject: Subject,
+    call: ModuleCall,
+    variant: Variant,
+    perturbations: Sequence[Perturbation],
+    in_float64: bool = False,
+) -> bool:
+    """Raises Abstain. Returns whether the module draws random numbers."""
+    base, draws = outputs_alone(subject, call, variant, None, in_float64=in_float64)
+    if draws:  # Dropout inside an expert draws as many numbers as the expert has steps.
+        variant = replace(variant, dropout="steady")
+        base, _ = outputs_alone(subject, call, variant, None, in_float64=in_float64)
+
+    def movement(perturbation: Perturbation) -> Array:
+        outputs, _ = outputs_alone(subject, call, variant, perturbation, in_float64=in_float64)
+        if [each.shape for each in outputs] != [each.shape for each in base] or not base:
+            raise Mixes(call, "has no output of one shape for each step")
+        pairs = zip(base, outputs, strict=True)
+        in_errors = [_movement(a, b) / regrouping_error(_precision(a, variant)) for a, b in pairs]
+        return np.where(perturbation.steps, 0, np.max(in_errors, axis=0))
+
+    kept = _numbers_kept(call)
+    for perturbation in perturbations:
+        if not (moved := movement(perturbation)).max() <= 1:
+            victim, doubt = int(np.nan_to_num(moved).argmax()), ""
+            # It may mix steps as it should, as attention does.
+            hidden = perturbation.steps & ~call.may_read(victim, slice(None))
+            least = sure_movement(_precision(base[0], variant))
+            if movement(replace(perturbation, steps=hidden))[victim] > least:
+                mend = "lift any limit on its experts' capacity, or let earlier steps go first"
+                doubt = _UNCONFIRMED.format(type(call.module).__name__, "a step", mend)
+            raise Mixes(call, "mixes steps", np.flatnonzero(~(moved <= 1)).tolist(), doubt)
+        if _numbers_kept(call) != kept:
+            name = type(call.module).__name__
+            raise _KeepsItsInput(f"{name} keeps a number that depends on the input")
+    return draws
+
+
+def _precision(output: Tensor, variant: Variant) -> str:
+    if output.dtype != torch.float32:
+        return dtype_name(output.dtype)
+    return "bfloat16" if variant.condition else private.product_precision(output.device.type)
+
+
+def _numbers_kept(call: ModuleCall) -> object:
+    return call.keeps_a_number and Snapshot(call.module.modules()).summary(tensors=False)
+
+
+def _movement(before: Tensor, after: Tensor) -> Array:
+    """For each step, relative to its own largest output."""
+    wide = torch.promote_types(before.dtype, torch.float32)
+    change = (before.to(wide) - after.to(wide)).abs().masked_fill(before == after, 0).amax(1)
+    size = before.to(wide).abs().nan_to_num(torch.nan, 0).amax(1)
+    return np.asarray((change / size.clamp(min=torch.finfo(wide).tiny)).numpy(force=True))

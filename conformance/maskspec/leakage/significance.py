@@ -1,0 +1,220 @@
+"""Does an experiment show a leak, or only chance and rounding?"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from maskspec.leakage.calls import Calls
+from maskspec.leakage.comparison import (
+    NOTHING_JUDGED,
+    Gap,
+    floor_for,
+    gap_between,
+    holds_nan,
+    judged_pairs,
+    least_effect,
+)
+from maskspec.leakage.observation import Observation, largest_score, observed
+from maskspec.leakage.outputs import Output
+from maskspec.runtime.variants import Variant
+from maskspec.runtime.weights import nudged, shaken
+from maskspec_spec import tolerance
+from maskspec_spec.floats import epsilon
+from maskspec_spec.law import NoEvidence, Unsure, Violation, require
+from maskspec_spec.models import Experiment
+
+_SHAKES = 3
+_HOLDS_NAN = "the output holds NaN: give it values that it takes, with like(example)"
+
+
+class Unsteady(Unsure):
+    """Equal calls give different outputs."""
+
+
+class RouteChanged(Unsure):
+    """A step has gone to another expert, and rounding cannot be ruled in or out as the cause."""
+
+
+class WithinRounding(Exception):
+    """A perturbation moved what it must not, though by no more than rounding may."""
+
+    def __init__(self, size: float, dtype: str) -> None:
+        super().__init__(
+            f"outputs move by {size:.1e} of their size, which {dtype} cannot tell from rounding"
+        )
+        self.dtype = dtype
+
+
+def fault_in(
+    calls: Calls,
+    experiment: Experiment,
+    variant: Variant,
+    *,
+    exact: bool = False,
+    is_unsteady: bool = False,
+    is_traced: bool = False,
+) -> Gap | None:
+    """The gap that breaks the law. None if the law holds.
+
+    Raises Violation if the model refuses a call, NoEvidence if the calls cannot tell, and
+    WithinRounding. `exact` says that a right model would repeat its output to the last bit, and
+    `is_unsteady` that equal calls have been seen to differ. `is_traced` says that a trace covers
+    every pair of steps, so that what moves within rounding is rounding.
+    """
+    require(experiment.judged.any(), NOTHING_JUDGED)
+    first = calls.first(experiment.first, variant)
+    if _is_reshaped(experiment) and first.torch_draws and variant.dropout != "off":
+        variant = replace(variant, dropout="off")
+        first = calls.first(experiment.first, variant)
+    main = next(iter(first.values.values()))
+    is_all_nan = main[:, -1].isnan().all() and main.isnan().all()
+    if is_all_nan and main.shape[1] > calls.subject.layout.warm_up and not holds_nan(experiment):
+        raise Unsure("the output is all NaN, which shows nothing")
+    second = calls.second(experiment, variant)
+    gap = replace(gap_between(calls.subject, first, second, experiment), variant=variant)
+    dtype = first.dtypes.get(gap.path, "float64")
+    if experiment.after and first.changed_input:
+        return replace(gap, message=f"the call changed {first.changed_input}")
+    if experiment.must_move:
+        return None if gap.size > least_effect(dtype) else gap
+
+    if gap.size > (0 if exact else floor_for(dtype, experiment)):
+        seen = observed(calls.subject, experiment.first, variant, calls.seed)
+        if _draws_may_explain(calls, gap, first, second, seen):
+            if not first.torch_draws or variant.dropout == "steady":
+                raise Unsteady("how many random numbers it draws depends on its input")
+            steady = replace(variant, dropout="steady")
+            return fault_in(
+                calls, experiment, steady, exact=exact, is_unsteady=is_unsteady, is_traced=is_traced
+            )
+        dtype = max(dtype, seen.coarsest, key=epsilon) if epsilon(dtype) else dtype
+        repeats = (calls.run(experiment.first, variant) for _ in range(2))
+        wobble = max(calls.difference(first, repeat, experiment) for repeat in repeats)
+        if is_unsteady or wobble > tolerance.UNSTEADY * tolerance.rounding_floor(dtype):
+            if experiment.after:
+                return gap
+            raise Unsteady("equal calls give different outputs, so a change shows nothing")
+        threshold = tolerance.ABOVE_NOISE * wobble
+        if not exact:
+            noise = tolerance.ABOVE_NOISE * _noise(calls, first, second, gap, dtype)
+            threshold = max(threshold, noise, floor_for(dtype, experiment))
+        if gap.size > threshold:
+            gap = replace(gap, threshold=threshold)
+            if seen.is_routed and not exact and not _survives_shaking(calls, gap, dtype):
+                return _on_a_changed_route(calls, gap, is_traced)
+            return gap
+    if gap.unreadable:
+        return _on_nan(calls, first, second, gap)
+    # A right model mostly repeats its outputs to the last bit under a perturbation.
+    is_of_note = gap.size and not (experiment.change or is_traced)
+    if is_of_note and (dtype == "float64" or not _twins_agree(calls, gap)):
+        raise WithinRounding(gap.size, dtype)
+    return None
+
+
+def _is_reshaped(experiment: Experiment) -> bool:
+    return bool(experiment.change) and not experiment.after
+
+
+def _draws_may_explain(
+    calls: Calls, gap: Gap, first: Output, second: Output, seen: Observation
+) -> bool:
+    """Whether the two calls of a perturbation may have given one step different random numbers."""
+    experiment, subject = gap.experiment, calls.subject
+    if not (first.torch_draws or first.other_draws) or experiment.after:
+        return False
+    if _is_reshaped(experiment):
+        other_seed = subject.call(experiment.first, gap.variant, calls.seed + 1)
+        floor = floor_for(first.dtypes[gap.path], experiment)
+        is_fixed = calls.difference(first, other_seed, experiment) <= floor
+        require(is_fixed, "it draws random numbers, so calls of other shapes do not compare")
+        return False
+    if seen.draws_follow_input and gap.variant.dropout != "steady":
+        return True
+    if (first.torch_draws, first.other_draws) != (second.torch_draws, second.other_draws):
+        return True
+    return seen.draws != observed(subject, experiment.second, gap.variant, calls.seed).draws
+
+
+def _noise(calls: Calls, first: Output, second: Output, gap: Gap, dtype: str) -> float:
+    """How far the judged outputs move when every weight moves by one rounding step."""
+    experiment, subject = gap.experiment, calls.subject
+    if not subject.isolation.stand_ins or not epsilon(dtype):
+        return tolerance.assumed_noise(dtype)
+    for batch in (experiment.first, experiment.second) if gap.variant.is_scaled else ():
+        if not largest_score(subject, batch, gap.variant, calls.seed) < tolerance.LARGEST_SCORE:
+            raise NoEvidence("its scores grow past any trained model's")
+    variant = gap.variant.with_weights(nudged(dtype, tables_too=bool(experiment.change)))
+    noise = calls.difference(first, calls.run(experiment.first, variant), experiment)
+    if not experiment.change:  # Outliers among the new values bring their own rounding.
+        of_second = calls.difference(second, calls.run(experiment.second, variant), experiment)
+        noise = max(noise, of_second)
+    return min(noise, tolerance.largest_noise(dtype, peaked=gap.variant.is_scaled))
+
+
+def _gap_in(calls: Calls, experiment: Experiment, variant: Variant) -> Gap:
+    first, second = calls.run(experiment.first, variant), calls.second(experiment, variant)
+    return gap_between(calls.subject, first, second, experiment)
+
+
+def _survives_shaking(calls: Calls, gap: Gap, dtype: str) -> bool:
+    """Whether one and the same step moves under slightly other weights too, as no tie's does."""
+    if dtype == "float64" or not calls.subject.isolation.stand_ins:
+        return True
+    moved = np.asarray(gap.by_step) > gap.threshold
+    for seed in range(_SHAKES):
+        again = _gap_in(calls, gap.experiment, gap.variant.with_weights(shaken(seed)))
+        moved &= np.asarray(again.by_step) > gap.threshold / 2
+        if not moved.any():
+            return False
+    return True
+
+
+def _on_a_changed_route(calls: Calls, gap: Gap, is_traced: bool) -> Gap | None:
+    """Rounding may have tipped a router's near tie, or a leak may. float64 has no such ties."""
+    if not (gap.experiment.change or is_traced or _twins_agree(calls, gap)):
+        return gap
+    try:
+        wide = _gap_in(calls, gap.experiment, replace(gap.variant, float64=True))
+    except Violation as refusal:
+        raise RouteChanged(
+            f"a step changes its route, and an output by {gap.size:.1e} of its size; only float64 "
+            f"could tell a near tie from a fault, and in float64 the model {refusal}"
+        ) from refusal
+    return gap if wide.size > tolerance.rounding_floor("float32", reshaped=True) else None
+
+
+def _twins_agree(calls: Calls, gap: Gap) -> bool:
+    """Run both inputs in one batch, where experts are given the same tokens for both."""
+    a, b = gap.experiment.first, gap.experiment.second
+    values = {name: np.concatenate([a.values[name], b.values[name]]) for name in a.values}
+    twins = replace(a.with_rows(np.tile(np.arange(len(a.valid)), 2)), values=values)
+    try:
+        both = calls.run(twins, replace(gap.variant, dropout="off"))
+    except Violation:
+        return False
+    one, other = ({p: v.chunk(2)[half] for p, v in both.values.items()} for half in (0, 1))
+    return not calls.difference(
+        replace(both, values=one), replace(both, values=other), gap.experiment
+    )
+
+
+def _on_nan(calls: Calls, first: Output, second: Output, gap: Gap) -> Gap | None:
+    experiment, subject = gap.experiment, calls.subject
+    if not experiment.must_be_finite:
+        raise Unsure(_HOLDS_NAN)
+    unpadded = calls.run(experiment.first.with_steps(slice(None)), gap.variant)
+    if any(values.isnan().any() for values in unpadded.values.values()):
+        if gap_between(
+            subject, first, second, replace(experiment, must_be_finite=False)
+        ).unreadable:
+            raise Unsure(_HOLDS_NAN)
+        return None
+    for path, row, columns, a, b in judged_pairs(subject, first, second, experiment):
+        for at, feature in (a.isnan() | b.isnan()).nonzero()[:1].tolist():
+            column, values = int(columns[at]), (float(a[at, feature]), float(b[at, feature]))
+            step = subject.interface.output_steps(experiment.first.length)[column]
+            message = f"real step {step} of row {row} is NaN beside pads"
+            cell = row, column, feature
+            return replace(gap, path=path, cell=cell, values=values, message=message)
+    raise Unsure(_HOLDS_NAN)

@@ -1,0 +1,184 @@
+"""Faults that hide behind several switches at once: a length, a mode, a layout, a precision."""
+
+import pytest
+import torch
+from torch import nn
+
+from maskspec import audit, ids
+
+PATHS = {
+    "eval": lambda model: not model.training and not torch.is_grad_enabled(),
+    "train": lambda model: model.training and torch.is_grad_enabled(),
+    "eval with gradients": lambda model: not model.training and torch.is_grad_enabled(),
+    "train without": lambda model: model.training and not torch.is_grad_enabled(),
+}
+SWITCHES = {
+    **{f"short, {name}": (12, is_on) for name, is_on in PATHS.items()},
+    **{
+        f"long, {name}": (None, lambda m, on=on: m.length > 256 and on(m))
+        for name, on in PATHS.items()
+    },
+}
+AUTOCAST = {
+    "short": (12, lambda m: torch.is_autocast_enabled("cpu")),
+    "long, train": (
+        None,
+        lambda m: m.length > 256 and m.training and torch.is_autocast_enabled("cpu"),
+    ),
+}
+
+
+class Switched(nn.Module):
+    """A running sum within each document, with `fault` wherever `is_on`."""
+
+    def __init__(self, fault, is_on, size=1.0):
+        super().__init__()
+        self.embed, self.place = nn.Embedding(50, 4), nn.Embedding(300, 4)
+        self.fault, self.is_on, self.size = fault, is_on, size
+
+    def forward(self, x, valid, segment_ids, position_ids):
+        self.length, steps = x.shape[1], torch.arange(x.shape[1])
+        fault = self.fault if self.is_on(self) else None
+        keep = steps <= steps[:, None]
+        if fault != "pads are read":
+            keep = keep & valid[:, None]
+        if fault != "documents meet":
+            keep = keep & (segment_ids[:, None] == segment_ids[..., None])
+        hidden = self.embed(x) + self.place(position_ids)
+        slips = {
+            "pads count as positions": (~valid).cumsum(1),
+            "positions run on": segment_ids,
+            "the length scales it": torch.full_like(x, self.length),
+        }
+        slip = self.size * slips.get(fault, 0 * valid).to(hidden)[..., None]
+        return (keep.to(hidden) @ hidden).to(hidden) + slip
+
+
+def status_of(law, model, length):
+    torch.manual_seed(0)
+    return audit(model, ids(50), length=length, laws=[law], raises=False).results[law].status
+
+
+SLIPS = {
+    "pads count as positions": "model.padding",
+    "positions run on": "model.documents",
+    "the length scales it": "model.length",
+}
+LEAKS = {"pads are read": "model.padding", "documents meet": "model.documents"}
+
+
+@pytest.fixture(autouse=True)
+def _unshrunk(monkeypatch):
+    monkeypatch.setattr("maskspec.leakage.counterexamples._ATTEMPTS", 0)
+
+
+def test_without_a_fault_it_passes():
+    assert audit(Switched(None, bool), ids(50)).results["model.future"].status == "proved"
+
+
+@pytest.mark.parametrize("fault", SLIPS | LEAKS)
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_on_each_path_short_and_long(fault, switch):
+    length, is_on = SWITCHES[switch]
+    length = [8, 12] if length and fault == "the length scales it" else length
+    assert status_of((SLIPS | LEAKS)[fault], Switched(fault, is_on), length) == "failed"
+
+
+@pytest.mark.parametrize("fault", LEAKS)
+@pytest.mark.parametrize("switch", AUTOCAST)
+def test_in_half_precision(fault, switch):
+    length, is_on = AUTOCAST[switch]
+    assert status_of(LEAKS[fault], Switched(fault, is_on), length) == "failed"
+
+
+@pytest.mark.parametrize("fault", SLIPS)
+def test_a_faint_fault_in_long_rows(fault):
+    model = Switched(fault, lambda model: model.length > 256, size=1e-3 / 300)
+    model.size = 1e-3 if fault == "positions run on" else model.size
+    assert status_of(SLIPS[fault], model, None) == "failed"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda singles, seen: singles > 256, lambda singles, seen: 1e-6 * (seen > 200)],
+    ids=["after 256 single steps", "faintly, past 200 steps"],
+)
+def test_a_long_cache(fault):
+    embed = nn.Embedding(50, 8)
+
+    def step(x, state):
+        singles, seen = state or (0, 0)
+        singles, seen = singles + 1 if x.shape[1] == 1 else 0, seen + x.shape[1]
+        return embed(x) + fault(singles, seen), (singles, seen)
+
+    assert audit(embed, ids(50), step=step, laws=["model.cache"], raises=False).status == "fail"
+
+
+def one_late_pair(hidden):
+    if hidden.shape[1] > 151:
+        hidden[:, 150] += hidden[:, 151]
+    return hidden
+
+
+@pytest.mark.parametrize("length", [200, 300])
+@pytest.mark.parametrize(
+    "is_on",
+    [
+        lambda embed, x: embed.training,
+        lambda embed, x: len(x) == 1,
+        lambda embed, x: torch.is_autocast_enabled("cpu"),
+    ],
+)
+def test_one_pair_at_a_single_length(is_on, length):
+    embed = nn.Embedding(50, 8)
+
+    def fn(x):
+        return one_late_pair(embed(x)) if is_on(embed, x) else embed(x)
+
+    assert status_of("model.future", fn, length) == "failed"
+
+
+def test_a_fused_path_under_autocast():
+    embed = nn.Embedding(50, 8)
+
+    def fn(x):
+        hidden = embed(x)
+        is_fused = torch.is_autocast_enabled("cpu") and not torch.overrides.has_torch_function([x])
+        return hidden + hidden.mean(1, keepdim=True) if is_fused else hidden
+
+    assert status_of("model.future", fn, 200) == "failed"
+
+
+def test_a_model_that_refuses_one_row_is_still_proved():
+    embed = nn.Embedding(50, 8)
+
+    def fn(x):
+        assert len(x) > 1
+        return embed(x).cumsum(1)
+
+    report = audit(fn, ids(50), length=256, laws=["model.future"])
+    assert report.results["model.future"].status == "proved"
+    assert (report.reach["x"].back, report.reach["x"].ahead) == (255, 0)
+
+
+def test_a_model_may_take_a_gradient_of_its_own():
+    embed = nn.Embedding(50, 8)
+
+    def fn(x):
+        hidden = embed(x)
+        if x.shape[1] < 100 or not torch.is_grad_enabled():
+            return hidden
+        return torch.autograd.grad(hidden.sin().sum(), hidden)[0]
+
+    assert audit(fn, ids(50), length=[12, 128], laws=["model.future"]).status == "pass"
+
+
+def test_an_output_buffer_can_still_be_resized():
+    embed, buffer = nn.Embedding(50, 8), torch.empty(0)
+
+    def fn(x):
+        hidden = embed(x).detach()
+        return buffer.resize_(hidden.shape).copy_(hidden)
+
+    assert audit(fn, ids(50), length=[6, 12], laws=["model.future"], raises=False).status == "pass"
+    assert fn(torch.zeros(9, 900, dtype=torch.long)).shape == (9, 900, 8)
