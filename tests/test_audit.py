@@ -103,7 +103,7 @@ def test_an_unseeded_model_fails_only_for_that():
         ("no time axis", lambda x: x.mean(1), reals(4), {"length": 9}),
         ("no time axis", lambda x: x.mT, reals(4), {}),
         (r"must return \(B, T'", lambda x: x.sum(), reals(4), {}),
-        ("past an embedding of 5", nn.Embedding(5, 2), ids(6), {}),
+        ("out of range for 5 entries", nn.Embedding(5, 2), ids(6), {}),
         ("never ran.*ZeroDivision", lambda x: 1 / 0, reals(), {}),
         ("'memory'", lambda x, memory: x, reals(), {}),
         ("streams must be", lambda x: x, 5, {}),

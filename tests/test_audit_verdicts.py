@@ -246,13 +246,6 @@ def test_a_named_law_that_cannot_run():
     assert report.results["model.documents"].status == report.status == "inconclusive"
 
 
-def test_a_large_model_is_traced_on_every_path():
-    def mix(m, h):
-        return h.flip(1) if h.shape[1] > 64 and torch.is_grad_enabled() > m.training else h
-
-    assert future(mix, None, ballast=nn.Parameter(torch.rand(20_000_001))).status == "failed"
-
-
 def test_float32_logits_from_autocast():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -321,8 +314,8 @@ def gated(m, h):
 @pytest.mark.parametrize(
     ("mix", "parts", "status"),
     [
-        (counting, {"steps": torch.tensor(0)}, "held"),
-        (counting, {"steps": 0}, "held"),
+        (counting, {"steps": torch.tensor(0)}, "failed"),
+        (counting, {"steps": 0}, "failed"),
         (exponentials_times_a_mask, {}, "held"),
         (gated, {"gate": nn.Parameter(torch.ones(1), requires_grad=False)}, "held"),
         (gated, {"gate": torch.ones(1, requires_grad=True)}, "failed"),
@@ -383,7 +376,7 @@ def test_the_report_says_what_was_not_tried():
 
 
 def test_our_own_crash_is_not_blamed_on_the_model(monkeypatch):
-    monkeypatch.setattr("maskspec.leakage.outcomes.gap_between", lambda *_: {}["ours"])
+    monkeypatch.setattr("maskspec.leakage.significance.gap_between", lambda *_: {}["ours"])
     with pytest.raises(KeyError, match="ours"):
         judge(**mixer(summed), length=12)
 

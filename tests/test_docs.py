@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from maskspec import audit, check, reals, reference
+from maskspec.auditing.conditions import EXTRA
 from maskspec.foreign.vectors import vectors
 from maskspec.reporting.specification import markdown
-from maskspec.runtime.variants import EXTRA
 from maskspec_spec.contracts import CONTRACTS
 from maskspec_spec.laws import LAWS
 from maskspec_strategies.recipe import RECIPES

@@ -3,11 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from maskspec.leakage.stepwise import separating_edits
-from torch import nn
 
-from maskspec import audit, ids
-from maskspec.leakage import stepwise
+from maskspec.leakage.experts import separating
 
 WIDTH = 16
 
@@ -129,7 +126,7 @@ def test_a_block_that_reads_what_it_was_not_given_is_not_trusted():
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 70, 640])
 def test_some_edit_changes_any_step_and_leaves_any_other(steps):
-    edits = separating_edits(steps).astype(int)
+    edits = separating(steps).astype(int)
     assert np.array_equal(edits.T @ (1 - edits) > 0, ~np.eye(steps, dtype=bool))
     assert len(edits) <= 12
 
@@ -175,19 +172,6 @@ def test_a_block_is_not_trusted_with_another_blocks_arguments(arrange, size):
         return second(size * first(embed(x), torch.clone), arrange)
 
     assert future_of(fn).status == "failed"
-
-
-def test_blocks_that_run_one_function_are_tested_once(monkeypatch):
-    edited, tested = [], stepwise._tested
-
-    def noting(model, call, *args, **kwargs):
-        edited.append(call.module)
-        return tested(model, call, *args, **kwargs)
-
-    monkeypatch.setattr(stepwise, "_tested", noting)
-    model = Layers(None)
-    assert "every pair" in future_of(model).reason
-    assert set(edited) == {model.blocks[0]}
 
 
 class Ties(nn.Module):

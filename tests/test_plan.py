@@ -67,5 +67,5 @@ def test_the_audits_edges_are_spelt_rightly():
     interface = Interface(streams, takes, pad_side="anywhere")
     check_spelling(
         lambda pick: model_case(pick, interface, 300),
-        edges_of("packed and padded", interface, 3, 12),
+        [e for each in ("plain", "packed and padded") for e in edges_of(each, interface, 3, 12)],
     )

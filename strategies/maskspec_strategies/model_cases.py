@@ -94,19 +94,23 @@ def _with_ids(interface: Interface, salt: int, ids: Array, batch: Batch, cells: 
     return replace(batch, values=values)
 
 
-def each_id(interface: Interface, columns: Sequence[int]) -> Iterator[Edge]:
-    """Perturbations with one id: each special one in all rows, and then every id in some row."""
-    streams = _free_ids(interface).values()
+def each_id(case: ModelCase, columns: Sequence[int]) -> Iterator[Edge]:
+    """Perturbations with one id: each special one in all rows, and then every id in some row.
+
+    A short case tries them at each of the `columns` in turn.
+    """
+    streams = _free_ids(case.interface).values()
     special = [each for s in streams for each in (*s.special, *stream_values.ends(s).tolist())]
     special = [*dict.fromkeys(special)]
-    yield from ({"new id": each + 1, "column": columns[0]} for each in special)
-    firsts = range(0, max((stream.high for stream in streams), default=0), MOST_ROWS)
+    first = columns[0] if columns else 0
+    yield from ({"new id": each + 1, "column": first} for each in special)
+    starts = range(0, max((stream.high for stream in streams), default=0), MOST_ROWS)
     every: Edge = {"rows": MOST_ROWS, "ids count up": 1}
-    for column in columns[:SHORT]:
-        if column != columns[0]:
-            yield from ({"new id": each + 1, "column": column} for each in special[:16])
-        if column == columns[0] or len(firsts) <= SHORT:
-            yield from ({**every, "new id": n + 1, "column": column} for n in firsts[:256])
+    for column in columns if case.batch.length <= SHORT else ():
+        if column != first:
+            yield from ({"new id": each + 1, "column": column} for each in special[:SHORT])
+        if column == first or len(starts) <= SHORT:
+            yield from ({**every, "new id": n + 1, "column": column} for n in starts[:256])
 
 
 def model_case(pick: Pick, interface: Interface, longest: int, least_rows: int = 1) -> ModelCase:

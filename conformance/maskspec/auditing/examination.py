@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from maskspec.auditing.notes import notes_on
-from maskspec.auditing.plan import Facts, entries
+from maskspec.auditing.plan import ALL, Facts, entries
 from maskspec.auditing.probe import probed
 from maskspec.auditing.survey import surveyed
 from maskspec.core import engine
@@ -111,6 +111,7 @@ def _examined(
             reach[name] = replace(reach[name], is_read=True)
     doubts = [*doubts, *([_doubt_about(idle, subject.interface)] if idle else [])]
     applicable = {each.law for each in findings if each.status != "skipped" or each.applies}
+    applicable |= {proof.law for proof in judge.proofs}
     findings += [Finding(law_id, "unsure", why) for why in doubts for law_id in sorted(applicable)]
     # Nothing moves for a reason that is no double shift.
     findings = [f for f in findings if not (doubts and f.detail and f.detail.experiment.must_move)]
@@ -141,9 +142,8 @@ def _tasks(facts: Facts, seed: int) -> list[tuple[Edge, Task]]:
         row, variant = plan[number].row, plan[number].variant
         case = model_case(pick, facts.interface, longest)
         steps = pick.integer("single steps", 1, row.single_steps, longest)
-        is_brief = "compare thoroughly" not in row.actions
         trains = facts.modes[variant.mode][0] in ("on", "frozen") or variant.mode == "train"
-        return replace(case, single_steps=steps, brief=is_brief, training=trains)
+        return replace(case, single_steps=steps, brief=not row.is_thorough, training=trains)
 
     def numbered_case(pick: Pick) -> tuple[int, ModelCase]:
         number = pick.integer("entry", 0, len(plan) - 1)
@@ -151,13 +151,12 @@ def _tasks(facts: Facts, seed: int) -> list[tuple[Edge, Task]]:
 
     def task_for(choices: Edge, number: int, case: ModelCase) -> Task:
         row, variant = plan[number].row, plan[number].variant
-        compares = any(action.startswith("compare") for action in row.actions)
         return Task(
             case,
             variant,
-            plan[number].proves,
-            "perturb" in row.actions,
-            (row.compared or [law.id for law in laws_of("model")]) if compares else (),
+            row.proves,
+            row.perturbs,
+            [law.id for law in laws_of("model")] if row.compares == ALL else row.compares,
             [FollowUp("every")] if variant.compiled else FOLLOW_UPS,
             is_shortest=case.batch.length == facts.lengths[0],
             is_optional=row.length == "random" or row.rows == "many",

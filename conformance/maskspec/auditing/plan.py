@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Literal, get_args
+from typing import Literal
 
 from maskspec.auditing.conditions import EXTRA
 from maskspec.core.keywords import Mode
@@ -14,7 +14,6 @@ from maskspec_strategies.model_cases import LONG, MOST_ROWS, Layout, edges_of, r
 from maskspec_strategies.picking import Edge
 
 Length = Literal["shortest", "middle", "longest", "further", "example", "random"]
-Action = Literal["prove", "perturb", "compare", "compare thoroughly"]
 
 
 @dataclass(frozen=True)
@@ -26,61 +25,66 @@ class Row:
     change: Literal["", "float64", "autocast", "compiled"]
     rows: Literal["one", "several", "many"]
     layouts: Sequence[Layout]
-    actions: Sequence[Action]
-    compared: Sequence[str] = ()
-    """The laws to compare calls for, if not all."""
+    proves: bool = False
+    perturbs: bool = False
+    compares: Sequence[str] = ()
+    """The laws for which calls of other shapes or orders are compared."""
     single_steps: int = 3
     """How many steps a cache takes one at a time."""
+    is_thorough: bool = False
+    """Otherwise a law makes each kind of change once."""
 
 
 PLAIN: list[Layout] = ["plain"]
 APART: list[Layout] = ["padded", "packed"]
 BOTH: list[Layout] = ["packed and padded"]
-EVERY: list[Layout] = [layout for layout in get_args(Layout) if layout != "gaps"]
-PROVE: list[Action] = ["prove"]
-COMPARE: list[Action] = ["compare"]
-ALL: list[Action] = ["prove", "perturb", "compare"]
-OF_LAYOUT = ["model.padding", "model.documents", "model.cache"]
-OF_LENGTH = ["model.length", "model.cache"]
+REST: list[Layout] = ["bare", "packed bare", "packed and padded"]
+EVERY = PLAIN + APART + REST
+
+ALL = ["every law"]
+CACHE, LENGTH = ["model.cache"], ["model.length"]
+LAYOUT = ["model.padding", "model.documents"]
+YES, NO = True, False
 
 # fmt: off
 PLAN = (
-    Row("shortest", "first",  "usual", "",         "several", PLAIN, ["prove", "perturb", "compare thoroughly"], single_steps=300),
-    Row("shortest", "first",  "usual", "",         "several", APART, ["prove", "perturb", "compare thoroughly"], single_steps=300),
-    Row("shortest", "first",  "usual", "",         "several", EVERY, PROVE + COMPARE, OF_LAYOUT),
-    Row("shortest", "first",  "usual", "",         "several", ["gaps"], ["compare thoroughly"], ["model.cache"], 12),
-    Row("shortest", "first",  "usual", "",         "many",    BOTH,  PROVE),
-    Row("random",   "first",  "usual", "",         "several", PLAIN * 3, ["perturb", "compare"]),
-    Row("shortest", "others", "usual", "",         "several", PLAIN, ALL),
-    Row("shortest", "others", "usual", "",         "several", EVERY, PROVE + COMPARE, OF_LAYOUT),
-    Row("shortest", "each",   "other", "",         "several", PLAIN, ALL),
-    Row("shortest", "each",   "other", "",         "several", APART, PROVE + COMPARE, OF_LAYOUT),
-    Row("shortest", "each",   "other", "",         "several", EVERY, PROVE),
-    Row("shortest", "each",   "usual", "",         "one",     PLAIN, PROVE),
-    Row("shortest", "each",   "usual", "autocast", "several", EVERY, PROVE),
-    Row("shortest", "each",   "other", "autocast", "several", BOTH,  PROVE),
-    Row("shortest", "each",   "usual", "float64",  "several", PLAIN, COMPARE),
-    Row("shortest", "each",   "usual", "float64",  "several", APART, COMPARE, OF_LAYOUT),
-    Row("shortest", "each",   "usual", "compiled", "several", EVERY, PROVE),
-    Row("shortest", "each",   "other", "compiled", "several", EVERY, PROVE),
-    Row("example",  "first",  "usual", "",         "several", PLAIN, ALL),
-    Row("example",  "others", "usual", "",         "several", PLAIN, ["prove", "perturb"]),
-    Row("middle",   "each",   "usual", "",         "several", PLAIN, PROVE + COMPARE, OF_LENGTH),
-    Row("middle",   "each",   "usual", "",         "one",     APART, PROVE + COMPARE, OF_LAYOUT),
-    Row("middle",   "each",   "other", "",         "one",     PLAIN, PROVE),
-    Row("middle",   "each",   "usual", "compiled", "several", PLAIN, PROVE),
-    Row("longest",  "each",   "usual", "",         "several", PLAIN, ALL),
-    Row("longest",  "first",  "usual", "",         "one",     PLAIN, COMPARE, ["model.cache"], 260),
-    Row("longest",  "first",  "usual", "",         "several", BOTH,  PROVE),
-    Row("longest",  "each",   "usual", "",         "one",     ["bare"], PROVE),
-    Row("longest",  "each",   "usual", "",         "one",     APART, PROVE + COMPARE, OF_LAYOUT),
-    Row("longest",  "each",   "other", "",         "one",     PLAIN, PROVE + COMPARE, ["model.length"]),
-    Row("longest",  "each",   "other", "",         "one",     APART, PROVE + COMPARE, OF_LAYOUT[:2]),
-    Row("longest",  "each",   "usual", "autocast", "one",     PLAIN + BOTH, PROVE),
-    Row("longest",  "first",  "usual", "float64",  "one",     PLAIN, COMPARE, OF_LENGTH),
-    Row("longest",  "first",  "usual", "float64",  "one",     APART, COMPARE, OF_LAYOUT[:2]),
-    Row("longest",  "each",   "usual", "compiled", "several", PLAIN + BOTH, PROVE),
-    Row("further",  "first",  "usual", "",         "several", PLAIN, ALL, single_steps=12),
+    #   length      modes     gradients  change      rows       layouts  proves perturbs compares
+    Row("shortest", "first",  "usual",   "",         "several", PLAIN,   YES, YES, ALL, 300, True),
+    Row("shortest", "first",  "usual",   "",         "several", APART,   YES, YES, ALL, 300, True),
+    Row("shortest", "first",  "usual",   "",         "several", REST,    YES, NO,  LAYOUT + LENGTH),
+    Row("shortest", "first",  "usual",   "",         "several", ["gaps"], NO, NO,  CACHE, 12, True),
+    Row("shortest", "first",  "usual",   "",         "many",    BOTH,    YES, NO),
+    Row("random",   "first",  "usual",   "",         "several", PLAIN * 2, NO, YES, ALL),
+    Row("shortest", "others", "usual",   "",         "several", PLAIN,   YES, YES, ALL),
+    Row("shortest", "others", "usual",   "",         "several", EVERY,   YES, NO,  LAYOUT),
+    Row("shortest", "each",   "other",   "",         "several", PLAIN,   YES, YES, ALL),
+    Row("shortest", "each",   "other",   "",         "several", APART,   YES, NO,  LAYOUT),
+    Row("shortest", "each",   "other",   "",         "several", REST,    YES, NO),
+    Row("shortest", "each",   "usual",   "",         "one",     PLAIN,   YES, NO),
+    Row("shortest", "each",   "usual",   "autocast", "several", EVERY,   YES, NO),
+    Row("shortest", "each",   "other",   "autocast", "several", BOTH,    YES, NO),
+    Row("shortest", "each",   "usual",   "float64",  "several", PLAIN,   NO,  NO,  ALL),
+    Row("shortest", "each",   "usual",   "float64",  "one",     APART,   NO,  NO,  LAYOUT + CACHE),
+    Row("shortest", "each",   "usual",   "compiled", "several", EVERY,   YES, NO),
+    Row("shortest", "each",   "other",   "compiled", "several", EVERY,   YES, NO),
+    Row("example",  "first",  "usual",   "",         "several", PLAIN,   YES, YES, ALL),
+    Row("example",  "others", "usual",   "",         "several", PLAIN,   YES, YES),
+    Row("middle",   "each",   "usual",   "",         "several", PLAIN,   YES, NO,  LENGTH + CACHE),
+    Row("middle",   "each",   "usual",   "",         "one",     APART,   YES, NO,  LAYOUT),
+    Row("middle",   "each",   "usual",   "compiled", "several", PLAIN,   YES, NO),
+    Row("longest",  "first",  "usual",   "",         "several", PLAIN,   YES, YES, ALL, 260),
+    Row("longest",  "first",  "usual",   "",         "several", BOTH,    YES, NO),
+    Row("longest",  "others", "usual",   "",         "several", PLAIN,   YES, NO,  LENGTH),
+    Row("longest",  "each",   "usual",   "",         "one",     ["bare"], YES, NO),
+    Row("longest",  "each",   "usual",   "",         "one",     APART,   YES, NO,  LAYOUT + CACHE),
+    Row("longest",  "first",  "other",   "",         "one",     PLAIN,   YES, NO,  LENGTH),
+    Row("longest",  "others", "other",   "",         "one",     PLAIN,   YES, YES, LENGTH),
+    Row("longest",  "each",   "other",   "",         "one",     APART,   YES, NO,  LAYOUT),
+    Row("longest",  "each",   "usual",   "autocast", "one",     PLAIN + BOTH, YES, NO),
+    Row("longest",  "first",  "usual",   "float64",  "one",     PLAIN,   NO,  NO,  LENGTH + CACHE),
+    Row("longest",  "first",  "usual",   "float64",  "one",     APART,   NO,  NO,  LAYOUT),
+    Row("longest",  "each",   "usual",   "compiled", "several", PLAIN + BOTH, YES, NO),
+    Row("further",  "first",  "usual",   "",         "several", PLAIN,   YES, YES, ALL, 12),
 )
 # fmt: on
 
@@ -106,29 +110,26 @@ class Entry:
     row: Row
     variant: Variant
     edge: Edge
-    proves: bool
 
 
 def entries(facts: Facts) -> list[Entry]:
-    """No call is traced twice, though several layouts are one to a model that takes no pads."""
+    """Nothing is done twice to one call, though several layouts are one to some models."""
     found: list[Entry] = []
     for row in PLAN:
         for variant, edge in product(_variants(row, facts), _edges(row, facts)):
-            same = [each for each in found if (each.variant, each.edge) == (variant, edge) and edge]
-            proves = "prove" in row.actions and not any(each.proves for each in same)
-            is_covered = any(_covers(each.row, row) for each in same)
-            if proves or not (is_covered or row.actions == PROVE):
-                found.append(
-                    Entry(replace(row, actions=PROVE) if is_covered else row, variant, edge, proves)
-                )
+            same = [
+                each.row for each in found if edge and (each.variant, each.edge) == (variant, edge)
+            ]
+            compared = {law for each in same for law in each.compares}
+            left = replace(
+                row,
+                proves=row.proves and not any(each.proves for each in same),
+                perturbs=row.perturbs and not any(each.perturbs for each in same),
+                compares=[law for law in row.compares if not {law, *ALL} & compared],
+            )
+            if left.proves or left.perturbs or left.compares:
+                found.append(Entry(left, variant, edge))
     return found
-
-
-def _covers(earlier: Row, row: Row) -> bool:
-    """Whether an earlier row on the same call has made this one's comparisons."""
-    compares = any(action.startswith("compare") for action in earlier.actions)
-    has_the_laws = not earlier.compared or set(row.compared or [""]) <= set(earlier.compared)
-    return compares and has_the_laws and earlier.single_steps >= row.single_steps
 
 
 def _variants(row: Row, facts: Facts) -> Iterator[Variant]:
@@ -157,7 +158,11 @@ def _edges(row: Row, facts: Facts) -> list[Edge]:
             edges = edges_of(layout, interface, interface.example_shape[0], length)
             found += [{**edge, "example": True} for edge in edges]
         elif row.rows != "many" or length <= LONG // 4:
-            found += edges_of(layout, interface, counts[row.rows], length)
+            edges = edges_of(layout, interface, counts[row.rows], length)
+            # A single row is there to spare time, so it is left out with the layout that it is for.
+            is_only_plain = edges == edges_of("plain", interface, counts[row.rows], length)
+            if not (is_only_plain and row.rows == "one" and "plain" not in row.layouts):
+                found += edges
     return found
 
 

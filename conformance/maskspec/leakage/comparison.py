@@ -132,7 +132,11 @@ def moved_outputs(first: Output, second: Output) -> Bools:
 def _typical(values: Tensor) -> float:
     sample = np.abs(to_numpy(values.flatten()[:: values.numel() // 2000 + 1]).astype(np.float64))
     sample = sample[(sample > 0) & (sample < tolerance.BANNED_LOGIT)]
-    return float(np.quantile(sample, tolerance.TYPICAL_QUANTILE)) if len(sample) else 1.0
+    return (
+        float(np.sort(sample)[int(tolerance.TYPICAL_QUANTILE * len(sample))])
+        if len(sample)
+        else 1.0
+    )
 
 
 def floor_for(dtype: str, experiment: Experiment) -> float:

@@ -8,7 +8,13 @@ from math import inf, log
 from maskspec.core.findings import Finding
 from maskspec.leakage.calls import Calls
 from maskspec.leakage.observation import largest_score
-from maskspec.leakage.significance import RouteChanged, Unsteady, WithinRounding, fault_in
+from maskspec.leakage.significance import (
+    RouteChanged,
+    Unsteady,
+    WithinRounding,
+    fault_in,
+    twins_agree,
+)
 from maskspec.leakage.subject import Subject
 from maskspec.runtime.variants import Variant
 from maskspec.runtime.weights import PEAKED, scaled
@@ -81,10 +87,7 @@ class Experimenter:
             )
             found = finding("held") if gap is None else finding("failed", detail=gap)
         except WithinRounding as difference:
-            if difference.dtype == "float64":
-                self._rounds_in_float64.add((law_id, variant.mode))
-            elif not (variant.is_scaled or variant.condition):
-                self._within_rounding.setdefault((law_id, variant.mode), str(difference))
+            self._note_rounding(calls, (law_id, variant.mode), difference)
             return finding("held")
         except Unsure as doubt:
             found, is_measured = finding("unsure", str(doubt)), isinstance(doubt, RouteChanged)
@@ -110,6 +113,14 @@ class Experimenter:
         if is_measured:
             return replace(found, reason=f"{found.reason} ({variant})")
         return self._without_our_changes(calls, experiment, setting, found)
+
+    def _note_rounding(self, calls: Calls, place: tuple[str, str], found: WithinRounding) -> None:
+        variant = found.gap.variant
+        is_news = not (variant.is_scaled or variant.condition or place in self._within_rounding)
+        if found.dtype == "float64":
+            self._rounds_in_float64.add(place)
+        elif is_news and not twins_agree(calls, found.gap):
+            self._within_rounding[place] = str(found)
 
     def _without_our_changes(
         self, calls: Calls, experiment: Experiment, setting: Setting, doubt: Finding

@@ -4,8 +4,7 @@ Each step is changed by a different half of the perturbations. For any two steps
 changes the first and leaves the second, whose output must not move. Twelve serve 924 steps.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -47,8 +46,8 @@ class _KeepsItsInput(Abstain):
 
 @dataclass
 class ExpertTests:
-    _passed: dict[Hashable, list[object]] = field(default_factory=lambda: defaultdict(list))
-    """For each module and kind of call, how it behaved in the variants in which it passed."""
+    _passed: dict[Hashable, tuple[ModuleCall, list[object]]] = field(default_factory=dict)
+    """For each module and kind of call, one such call, and its behaviour wherever it passed."""
 
     def check(
         self,
@@ -63,36 +62,56 @@ class ExpertTests:
         for call in calls:
             if Snapshot(call.module.modules()).summary() != call.state:
                 raise Mixes(call, "is changed by the call that it is part of")
-        jittered = replace(variant, dropout="on", weights=(JITTERED,))
-        # A long batch of several rows runs the code that its single rows do.
-        is_cheap = case.batch.length < LONG or len(case.batch.valid) <= subject.fewest_rows
-        in_float64, draws, doubt, behaviours = is_cheap and not variant.float64, False, None, {}
-        for call in calls:
-            passed = self._passed[_kind_of(call), in_float64]
-            samples = [each for each in passed if isinstance(each, ModuleCall)] or [call]
-            behaviour = None if call.keeps_a_number else _behaviour(subject, samples[0], jittered)
-            if behaviour is None or behaviour not in passed:
-                behaviours[call] = behaviour
-                try:
-                    _check_router(subject, call, jittered, memo)
-                    perturbations = [*_overloading(call.steps), *_covering(call.steps)]
-                    draws = _test(subject, call, jittered, perturbations) or draws
-                except _KeepsItsInput as why:  # A later layer may still overload its experts.
-                    doubt = why
+        own, draws, doubt = replace(variant, dropout="on", weights=(JITTERED,)), False, None
+        untested = self._untested(subject, calls, own, in_float64=False)
+        for call in untested:
+            try:
+                _check_router(subject, call, own, memo)
+                perturbations = [*_overloading(call.steps), *_covering(call.steps)]
+                draws = _test(subject, call, own, perturbations, in_float64=False) or draws
+            except _KeepsItsInput as why:  # A later layer may still overload its experts.
+                doubt = why
         if doubt:
             raise doubt
-        # A leak as small as rounding shows here, and larger weights set off guards on large values.
-        for weights, most in (((JITTERED_BACK,), None), ((JITTERED, scaled(SCALES[-1])), 1)):
-            for call in behaviours if in_float64 else ():
-                covering = _covering(call.steps)[:most]
-                try:
-                    _test(subject, call, replace(variant, weights=weights), covering, True)
-                except Mixes as mixes:
-                    if mixes.moved:  # Else it has no float64, which the report says.
-                        raise
-        for call, behaviour in behaviours.items():
-            self._passed[_kind_of(call), in_float64] += [call, behaviour]
+        # A long batch of several rows runs the code that the plan's single rows do.
+        if case.batch.length < LONG or len(case.batch.valid) <= subject.fewest_rows:
+            self._test_in_float64(subject, list(untested), replace(own, weights=(JITTERED_BACK,)))
+        self._note_passed(untested, in_float64=False)
         return draws
+
+    def _test_in_float64(
+        self, subject: Subject, calls: Sequence[ModuleCall], variant: Variant
+    ) -> None:
+        """A leak as small as rounding shows here, and larger weights set off guards on size."""
+        large = replace(variant, weights=(JITTERED, scaled(SCALES[-1])))
+        try:
+            untested = self._untested(subject, calls, variant, in_float64=True)
+            for call in untested:
+                _test(subject, call, variant, _covering(call.steps), in_float64=True)
+            for call in untested:
+                _test(subject, call, large, _covering(call.steps)[:1], in_float64=True)
+            self._note_passed(untested, in_float64=True)
+        except Mixes as mixes:
+            if mixes.moved:  # Else it has no float64, which the report says.
+                raise
+
+    def _untested(
+        self, subject: Subject, calls: Sequence[ModuleCall], variant: Variant, in_float64: bool
+    ) -> dict[ModuleCall, object]:
+        """Each call whose module does not behave as it did in a test that it passed, with how."""
+        found = {}
+        for call in calls:
+            sample, passed = self._passed.get((_kind_of(call), in_float64), (call, []))
+            behaviour = None
+            if not call.keeps_a_number:
+                behaviour = _behaviour(subject, sample, variant, in_float64)
+            if behaviour is None or behaviour not in passed:
+                found[call] = behaviour
+        return found
+
+    def _note_passed(self, behaviours: Mapping[ModuleCall, object], in_float64: bool) -> None:
+        for call, behaviour in behaviours.items():
+            self._passed.setdefault((_kind_of(call), in_float64), (call, []))[1].append(behaviour)
 
 
 def separating(steps: int) -> Bools:
@@ -128,10 +147,10 @@ def _kind_of(call: ModuleCall) -> Hashable:
     return call.module, *(described(*pair) for pair in enumerate(call.arguments))
 
 
-def _behaviour(subject: Subject, call: ModuleCall, variant: Variant) -> object:
+def _behaviour(subject: Subject, call: ModuleCall, variant: Variant, in_float64: bool) -> object:
     """Its settings, operations and outputs, on varied steps and overloaded. None if it draws.
 
-    One module that does all the same in another variant runs the same code, and is not tested again.
+    A module that does all the same in another variant runs the same code there.
     """
     seen: list[object] = []
 
@@ -143,7 +162,9 @@ def _behaviour(subject: Subject, call: ModuleCall, variant: Variant) -> object:
 
     for each in (Perturbation(np.ones(call.steps, bool)), _overloading(call.steps)[-1]):
         recording = private.OperationMode(record)
-        outputs, draws = outputs_alone(subject, call, variant, each, within=recording)
+        outputs, draws = outputs_alone(
+            subject, call, variant, each, in_float64=in_float64, within=recording
+        )
         if draws:
             return None
         seen += [hash(to_numpy(output).tobytes()) for output in outputs]
@@ -184,7 +205,7 @@ def _test(
     call: ModuleCall,
     variant: Variant,
     perturbations: Sequence[Perturbation],
-    in_float64: bool = False,
+    in_float64: bool,
 ) -> bool:
     """Raises Abstain. Returns whether the module draws random numbers."""
     base, draws = outputs_alone(subject, call, variant, None, in_float64=in_float64)

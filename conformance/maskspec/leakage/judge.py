@@ -121,8 +121,6 @@ class Judge:
         experiments = partial(self._experiments, calls, law, case, setting)
         if task.perturbs and allowed:
             yield from islice(experiments(random_cuts(case, 1), _is_a_perturbation), 1)
-        if law.id in task.compared:
-            yield from experiments([0], lambda experiment: bool(experiment.change))
         # What is only sampled is also tried as a whole, where that costs little.
         is_sampled = bool(proof and proof.sampled) and case.batch.length <= SMALL
         if proof and allowed and (proof.open_columns or is_sampled):
@@ -130,6 +128,8 @@ class Judge:
             columns = [column for column in proof.open_columns or real if column in real]
             for follow_up in task.follow_ups if columns else ():
                 yield from self._follow_up(calls, task, law, setting, follow_up, columns)
+        if law.id in task.compared:
+            yield from experiments([0], lambda experiment: bool(experiment.change))
 
     def _follow_up(
         self,
@@ -276,7 +276,7 @@ def _batches(
         for number in range(follow_up.count)
     ]
     if follow_up.batches == "each id":
-        changes = islice(each_id(case.interface, columns if law.by_cuts else [0]), follow_up.count)
+        changes = islice(each_id(case, columns if law.by_cuts else []), follow_up.count)
     elif follow_up.batches == "other draws":
         try:
             output = calls.first(case.batch, task.variant)

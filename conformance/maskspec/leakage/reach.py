@@ -40,12 +40,12 @@ def _moves_an_output(subject: Subject, case: ModelCase, variant: Variant, name: 
 
 
 def reaches(subject: Subject, case: ModelCase, variant: Variant) -> dict[str, Reach]:
-    """Change a row's first, middle and last steps in turn, and see which outputs move."""
+    """Change a row's first and last steps in turn, or its middle, and see which outputs move."""
     case = replace(case, batch=case.batch.with_rows(slice(subject.fewest_rows)))
     variant, batch, found = variant.with_weights(JITTERED), case.batch, {}
     stride = case.stride
     middle = batch.length // 2 // stride * stride
-    usual = {0, middle, min(middle + stride, batch.length) - 1, batch.length - 1}
+    middles = {middle, min(middle + stride, batch.length) - 1}
     for name, stream in subject.interface.streams.items():
         found[name] = Reach(batch.length, False)
         if stream.axis != TIME or subject.interface.pooled or name in subject.interface.ungiven:
@@ -57,7 +57,7 @@ def reaches(subject: Subject, case: ModelCase, variant: Variant) -> dict[str, Re
             case.sight().first[name][0].clip(0, len(case.columns) - 1)
         ]
         furthest = int((np.arange(batch.length) - first_readers).argmax())
-        sources = sorted({*usual, furthest} if stream.has_rule else usual)
+        sources = [0, batch.length - 1, *({*middles, furthest} if stream.has_rule else ())]
         with suppress(Violation):
             first = subject.call(batch, variant, case.seed)
             if first.torch_draws:
@@ -65,12 +65,11 @@ def reaches(subject: Subject, case: ModelCase, variant: Variant) -> dict[str, Re
                 first = subject.call(batch, variant, case.seed)
             distances: list[int] = []
             for source in sources:
-                second = subject.call(
-                    case.redraw(batch, {name: batch.steps == source}), variant, case.seed
-                )
-                distances += (
-                    source - case.output_steps[moved_outputs(first, second).any(axis=0)]
-                ).tolist()
+                changed = case.redraw(batch, {name: batch.steps == source})
+                moved = moved_outputs(first, subject.call(changed, variant, case.seed)).any(axis=0)
+                distances += (source - case.output_steps[moved]).tolist()
+                if not moved.any() and middle not in sources:
+                    sources.append(middle)
             if distances:
                 found[name] = replace(
                     found[name], is_read=True, back=-min(distances), ahead=max(distances)

@@ -38,11 +38,11 @@ class RouteChanged(Unsure):
 class WithinRounding(Exception):
     """A perturbation moved what it must not, though by no more than rounding may."""
 
-    def __init__(self, size: float, dtype: str) -> None:
+    def __init__(self, gap: Gap, dtype: str) -> None:
         super().__init__(
-            f"outputs move by {size:.1e} of their size, which {dtype} cannot tell from rounding"
+            f"outputs move by {gap.size:.1e} of their size, which {dtype} cannot tell from rounding"
         )
-        self.dtype = dtype
+        self.gap, self.dtype = gap, dtype
 
 
 def fault_in(
@@ -106,9 +106,8 @@ def fault_in(
     if gap.unreadable:
         return _on_nan(calls, first, second, gap)
     # A right model mostly repeats its outputs to the last bit under a perturbation.
-    is_of_note = gap.size and not (experiment.change or is_traced)
-    if is_of_note and (dtype == "float64" or not _twins_agree(calls, gap)):
-        raise WithinRounding(gap.size, dtype)
+    if gap.size and not (experiment.change or is_traced):
+        raise WithinRounding(gap, dtype)
     return None
 
 
@@ -172,7 +171,7 @@ def _survives_shaking(calls: Calls, gap: Gap, dtype: str) -> bool:
 
 def _on_a_changed_route(calls: Calls, gap: Gap, is_traced: bool) -> Gap | None:
     """Rounding may have tipped a router's near tie, or a leak may. float64 has no such ties."""
-    if not (gap.experiment.change or is_traced or _twins_agree(calls, gap)):
+    if not (gap.experiment.change or is_traced or twins_agree(calls, gap)):
         return gap
     try:
         wide = _gap_in(calls, gap.experiment, replace(gap.variant, float64=True))
@@ -184,7 +183,7 @@ def _on_a_changed_route(calls: Calls, gap: Gap, is_traced: bool) -> Gap | None:
     return gap if wide.size > tolerance.rounding_floor("float32", reshaped=True) else None
 
 
-def _twins_agree(calls: Calls, gap: Gap) -> bool:
+def twins_agree(calls: Calls, gap: Gap) -> bool:
     """Run both inputs in one batch, where experts are given the same tokens for both."""
     a, b = gap.experiment.first, gap.experiment.second
     values = {name: np.concatenate([a.values[name], b.values[name]]) for name in a.values}

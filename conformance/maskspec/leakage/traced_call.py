@@ -86,6 +86,7 @@ def traced_call(
     """Find the columns that may read what is not `allowed`, or another row. Raises Abstain."""
     subject = calls.subject
     _check_traceable(subject, variant, allowed, at_these_values)
+    real = torch.from_numpy(case.real)  # Under a stride this calls the model, so it comes first.
     labels = _Labels(subject, case, allowed, bypassed)
     top = int(labels.column_zero.max()) + allowed.width
     tracer = labels.tracer = Tracer(top, memo, at_these_values=at_these_values)
@@ -103,7 +104,6 @@ def traced_call(
         raise Abstain("it draws from a generator of Python or NumPy, and may branch on that")
     if at_these_values and tracer.asked_for_overrides:
         raise Abstain("its plain call may take a fused path")
-    real = torch.from_numpy(case.real)
     if any(values[..., :_FEATURES][real].isnan().any() for values in output.values.values()):
         raise Abstain("its output holds NaN")
     # torch takes its fused paths only where no gradient is needed, and never under a trace.

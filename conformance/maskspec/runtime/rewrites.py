@@ -98,6 +98,8 @@ def steadily(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def products_in_float32(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The same sums as in bfloat16, which most CPUs take many times longer over."""
-    if func not in _PRODUCTS or any(each.dtype != torch.bfloat16 for each in args):
+    if func not in _PRODUCTS or any(
+        each.dtype != torch.bfloat16 or not each.is_cpu for each in args
+    ):
         return func(*args, **kwargs)
     return func(*(each.float() for each in args), **kwargs).to(torch.bfloat16)

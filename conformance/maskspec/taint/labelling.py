@@ -13,6 +13,7 @@ from torch import Tensor
 
 from maskspec.runtime import private
 from maskspec.runtime.dispatched import Dispatched
+from maskspec.runtime.rewrites import products_in_float32
 from maskspec.taint import (
     elementwise,  # noqa: F401  (they fill RULES)
     mixing,  # noqa: F401  (they fill RULES)
@@ -56,7 +57,7 @@ class Labeller:
 
     def result(self, call: Dispatched) -> Any:
         """Without labels."""
-        result = call.run()
+        result = products_in_float32(call.func, call.args, call.kwargs)
         returns_what_it_writes = call.tensors and result is call.tensors[0]
         # The schema of batch norm does not say that it writes to its statistics.
         if (

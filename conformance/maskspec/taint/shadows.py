@@ -5,6 +5,7 @@ WEIGHT, or the latest input label. The second is the earliest input label, count
 top. Read through a tensor's own strides, it needs no rule for views or in-place writes.
 """
 
+import gc
 from collections.abc import Hashable, Iterable, Sequence
 from functools import reduce
 from math import gcd
@@ -136,7 +137,13 @@ class Shadows:
 
     def forbid_what_is_kept(self) -> bool:
         """Let no output read what has outlived a call and depends on its input. Whether any has."""
-        kept = [s for s, cells in self._cells.items() if cells.labels[0].max() >= FIRST_INPUT]
+
+        def find_kept() -> list[UntypedStorage]:
+            return [s for s, cells in self._cells.items() if cells.labels[0].max() >= FIRST_INPUT]
+
+        if find_kept():  # Mostly it is only garbage in a cycle.
+            gc.collect(1)
+        kept = find_kept()
         for storage in kept:
             self.fill(
                 torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage),

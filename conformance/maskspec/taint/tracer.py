@@ -108,11 +108,13 @@ class Tracer:
         modules: Iterable[nn.Module] = (),
         bypassed: Iterable[nn.Module] = (),
     ) -> Any:
+        self.shadows.outsiders.clear()
         for module in modules:
             for weight in module.parameters(recurse=False):
                 self.shadows.fill(weight, WEIGHT)
         with ExitStack() as stack:
             stack.enter_context(traceable_kernels())
+            stack.enter_context(private.operations_unseen())  # Others would see the labels' too.
             for module in bypassed:
                 forward = partial(self._bypassing, module, module.forward)
                 stack.enter_context(patch.object(module, "forward", forward))

@@ -135,7 +135,8 @@ def ignores_pads(case: ModelCase) -> Iterator[Experiment]:
     rows = np.flatnonzero(batch.valid.any(axis=1)).tolist()
     for row in rows:
         changes = _with_other_pads(case, row, np.flatnonzero(batch.valid[row]))
-        yield from islice(changes, 1) if case.brief and row != rows[-1] else changes
+        is_enough = case.brief and (row != rows[-1] or not case.interface.pinned)
+        yield from islice(changes, 1) if is_enough else changes
     others = ~case.in_row(len(batch.valid) - 1)
     emptied, change = replace(batch, valid=batch.valid & others), "the last row is all pads"
     yield Experiment(batch, emptied, case.real & others, change, optional=True, must_be_finite=True)
@@ -189,7 +190,8 @@ def documents_stay_apart(case: ModelCase) -> Iterator[Experiment]:
         inside = batch.segment_ids == number
         others = case.cells(batch.valid & ~inside)
         yield case.perturbation(others, inside[:, case.output_steps], "in another document")
-    for number in np.unique(batch.segment_ids[0, batch.valid[0]])[:4]:
+    numbers = np.unique(batch.segment_ids[0, batch.valid[0]])[:4]
+    for number in numbers[-2:] if case.brief else numbers:
         steps = np.flatnonzero(batch.valid[0] & (batch.segment_ids[0] == number))
         what = f"the document at steps {steps[0]} to {steps[-1]}"
         if case.interface.allows(len(steps)):
