@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
+from maskspec import audit, ids
 from maskspec.leakage.experts import separating
 
 WIDTH = 16

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from maskspec.undo.session import files_put_back
+from maskspec.undo.lifetime import files_put_back
 from maskspec.watching.guard import Guard, Refused
 from trees import tree, write_old
 

@@ -25,7 +25,7 @@ from maskspec.reporting.report import Report
 from maskspec.reporting.terminal import show
 from maskspec.reporting.text import printable
 from maskspec.runtime.signals import ENDING_SIGNALS
-from maskspec.undo.session import files_put_back, undo_abandoned
+from maskspec.undo.lifetime import files_put_back, undo_abandoned
 from maskspec_spec.contracts import CONTRACTS, contract_named
 from maskspec_spec.conventions import OPTIONS, PAD_SIDES
 from maskspec_spec.errors import SetupError

@@ -15,7 +15,7 @@ from maskspec.core.request import selected_laws
 from maskspec.foreign import child
 from maskspec.reporting import progress
 from maskspec.reporting.report import Counterexample, LawResult, Report
-from maskspec.undo.session import UndoSession
+from maskspec.undo.lifetime import UndoSession
 from maskspec.watching.children import until_exit
 from maskspec.watching.script import as_function
 from maskspec.watching.watch import watched

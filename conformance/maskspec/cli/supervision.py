@@ -23,7 +23,7 @@ from maskspec.reporting import progress
 from maskspec.reporting.progress import Activity
 from maskspec.runtime.processes import end_family, marked_environment
 from maskspec.runtime.signals import signals_handled_by
-from maskspec.undo.paths import OWN_PREFIX
+from maskspec.undo.paths import WORKER_PREFIX
 from maskspec_spec.errors import SetupError
 
 Result = TypeVar("Result")
@@ -62,7 +62,7 @@ def supervised(
     However it ends, no process that the job started is left running.
     """
     mark, environment = marked_environment()
-    with TemporaryDirectory(prefix=OWN_PREFIX) as name:
+    with TemporaryDirectory(prefix=WORKER_PREFIX) as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps(job))
         (folder / "record").write_bytes(pickle.dumps(_Record()))

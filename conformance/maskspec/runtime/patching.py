@@ -1,11 +1,14 @@
 """Replacing another library's function for a while, whenever and however it is imported."""
 
+import ctypes
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 
 class _NotifyingLoader:
@@ -54,6 +57,31 @@ def when_imported(names: Sequence[str], on_import: Callable[[str], object]) -> I
         yield
     finally:
         sys.meta_path.remove(finder)
+
+
+def is_immutable(kind: type) -> bool:
+    return bool(kind.__flags__ & 1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
+
+
+@contextmanager
+def method_replaced(kind: type, name: str, method: object) -> Iterator[None]:
+    """Of a compiled class too, whose instances are often made by compiled code."""
+    if not is_immutable(kind):
+        with patch.object(kind, name, method):
+            yield
+        return
+    [attributes] = gc.get_referents(vars(kind))
+    original = attributes[name]
+
+    def put(value: object) -> None:
+        attributes[name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+    put(method)
+    try:
+        yield
+    finally:
+        put(original)
 
 
 @contextmanager

@@ -2,5 +2,5 @@
 
 `hooks` and `native_writers` learn of each change before it is made. `recorder` keeps what the
 change would destroy, and writes to a `journal` that all of the script's processes share.
-`restore` plays the journal backwards, and `session` holds it all together.
+`restore` plays the journal backwards, and `lifetime` holds it all together.
 """

@@ -17,6 +17,17 @@ from maskspec.undo.paths import is_ours, resolved
 from maskspec.undo.recorder import Recorder, Write, Writing
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_CHANGING_CALLS = (
+    "close",
+    "remove",
+    "unlink",
+    "rmdir",
+    "link",
+    "symlink",
+    "truncate",
+    "chmod",
+    "utime",
+)
 
 
 @contextmanager
@@ -38,11 +49,15 @@ def changes_recorded(recorder: Recorder) -> Iterator[None]:
         "subprocess.Popen": lambda *_: recorder.record_finished_writes(),
         "os.system": lambda *_: recorder.record_finished_writes(),
     }
-    replacements = [
+    changing = [getattr(os, name) for name in _CHANGING_CALLS]
+    replacements: list[tuple[Any, Any]] = [
         (io.open, hooks.following_files(io.open)),
         (os.open, _with_whole_paths(os.open)),
-        (os.close, hooks.noticing_the_close(os.close)),
+        *((call, hooks.noticing_its_end(call)) for call in changing),
     ]
+    for old, new in replacements:  # shutil asks what each function supports.
+        for known in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            known.update([new] if old in known else [])
     with listening(events), replaced_everywhere(replacements), native_writers_recorded(recorder):
         try:
             yield
@@ -129,15 +144,16 @@ class _Hooks:
 
         return open_and_follow
 
-    def noticing_the_close(self, plain_close: Callable[[int], None]) -> Callable[[int], None]:
-        @wraps(plain_close)
-        def close(fd: int) -> None:
-            path = resolved(fd) if self._recorder.has_unfinished_writes else None
-            plain_close(fd)
-            if path and not is_ours(path):
-                self._recorder.record_finished_writes()
+    def noticing_its_end(self, call: Callable[..., None]) -> Callable[..., None]:
+        @wraps(call)
+        def and_record(*args: Any, **kwargs: Any) -> None:
+            try:
+                call(*args, **kwargs)
+            finally:
+                if not self._recorder.journal.is_locked_by_this_thread:
+                    self._recorder.record_finished_writes()
 
-        return close
+        return and_record
 
 
 class _FollowedFile:
@@ -195,8 +211,6 @@ def _with_whole_paths(plain_open: Callable[..., int]) -> Callable[..., int]:
             return plain_open(resolved(path, dir_fd, follow=False), flags, mode)
         return plain_open(path, flags, mode, dir_fd=dir_fd)
 
-    if plain_open in os.supports_dir_fd:
-        os.supports_dir_fd.add(open_by_path)
     return open_by_path
 
 

@@ -5,13 +5,12 @@ Each entry is written before the change that it describes, so a process may die 
 
 import json
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from uuid import uuid4
-
-from filelock import FileLock
 
 from maskspec.undo.paths import State, fingerprint, is_within
 
@@ -73,18 +72,33 @@ class Journal:
         self.vacated: set[str] = set()
         """The paths that something old has to return to."""
         self._bytes_read = 0
-        self._locks: dict[int, FileLock] = {}
+        self._thread_locks: dict[int, threading.RLock] = {}
+        self._holder: tuple[int, int] | None = None
 
     @property
     def exists(self) -> bool:
         return os.path.exists(self.file)
 
+    @property
+    def is_locked_by_this_thread(self) -> bool:
+        return self._holder == (os.getpid(), threading.get_ident())
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other threads and processes out, and catch up with what they have added."""
-        if os.getpid() not in self._locks:  # A fork must not share its parent's.
-            self._locks[os.getpid()] = FileLock(os.path.join(self.folder, "lock"))
-        with self._locks[os.getpid()].acquire(poll_interval=0.001):
+        """Keep other threads and processes out, and catch up with what they have added.
+
+        A library's lock will not do: one that logs would write to the script's log from inside.
+        """
+        # A fork must not share its parent's.
+        with self._thread_locks.setdefault(os.getpid(), threading.RLock()), ExitStack() as stack:
+            if not self.is_locked_by_this_thread:
+                descriptor = os.open(
+                    os.path.join(self.folder, "lock"), os.O_RDWR | os.O_CREAT, 0o600
+                )
+                stack.callback(setattr, self, "_holder", None)
+                stack.callback(os.close, descriptor)
+                self._holder = os.getpid(), threading.get_ident()
+                os.lockf(descriptor, os.F_LOCK, 0)
             self.read()
             yield
 

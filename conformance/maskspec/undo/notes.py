@@ -17,6 +17,8 @@ def of_restoring(restored: Restored, working_folder: str) -> list[str]:
         notes.append(
             f"removed, as the script made them: {_names(restored.removed, working_folder)}"
         )
+    if restored.cached:
+        notes.append(f"new in a cache, and left there: {_names(restored.cached, working_folder)}")
     return notes + [
         f"not put back: {shown(path, working_folder)}: {reason}"
         for path, reason in sorted(restored.problems.items())
@@ -29,7 +31,7 @@ def of_scanning(
     notes = []
     for how in ("changed", "gone", "new"):
         if paths := sorted(shown(p, working_folder) for p, h in unexplained.items() if h == how):
-            cause = "by another program or by native code"
+            cause = "by another program, by native code or through a file that was already open"
             notes.append(f"not put back: {how}, {cause}: {', '.join(paths)}")
     if not is_whole:
         notes.append("the working folder is too large or unreadable, and only a part was compared")
@@ -38,7 +40,7 @@ def of_scanning(
     return notes
 
 
-def of_an_abandoned(journal: Journal, working_folder: str) -> str:
+def of_an_abandoned(journal: Journal, working_folder: str, hosts: Collection[str]) -> str:
     kept = [
         f"{shown(change.path, working_folder)} is {change.other}"
         for change in journal.changes.values()
@@ -46,8 +48,9 @@ def of_an_abandoned(journal: Journal, working_folder: str) -> str:
     ]
     more = f", and {len(kept) - _MOST_NAMES} more" if len(kept) > _MOST_NAMES else ""
     old = f"the old {', the old '.join(kept[:_MOST_NAMES])}{more}; " if kept else ""
+    unless = f", unless it is still running on {', '.join(hosts)}" if hosts else ""
     return (
-        f"an earlier watch did not put its files back: {old}"
+        f"an earlier watch did not put its files back{unless}: {old}"
         f"run `maskspec undo {journal.folder}`, or delete that folder"
     )
 

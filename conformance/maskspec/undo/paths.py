@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 OWN_PREFIX = ".maskspec-"
 """Starts the name of each folder that maskspec makes for itself. Nothing in one is undone."""
+UNDO_PREFIX, WORKER_PREFIX = f"{OWN_PREFIX}undo-", f"{OWN_PREFIX}worker-"
 
 _CACHE_VARIABLES = (
     "HF_HOME",
@@ -77,7 +78,7 @@ def listing(folder: str) -> str:
 
 
 def is_ours(path: str) -> bool:
-    return os.sep + OWN_PREFIX in path
+    return os.sep + UNDO_PREFIX in path or os.sep + WORKER_PREFIX in path
 
 
 def is_within(path: str, folder: str) -> bool:

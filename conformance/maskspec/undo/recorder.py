@@ -15,7 +15,7 @@ from uuid import uuid4
 import psutil
 
 from maskspec.undo.journal import Change, Journal
-from maskspec.undo.paths import State, is_cached, is_ours, listing, shown, state_of
+from maskspec.undo.paths import UNDO_PREFIX, State, is_cached, is_ours, listing, shown, state_of
 
 LARGEST_COPY = 4 * 2**30
 
@@ -62,6 +62,20 @@ class Recorder:
                 return None
             return self._begin(self._protected(path, state, how))
 
+    def before_renaming_over(self, path: str) -> None:
+        """By native code, which a link or a read-only file does not stop."""
+        with self._changing(path) as is_undone:
+            state = state_of(path)
+            if not is_undone or state is None or state.is_folder:
+                return
+            if not state.is_link:
+                self._begin(self._protected(path, state, "replace"))
+                return
+            target = os.readlink(path)
+            if self._set_aside(path, state):
+                self._begin(self._made(path))
+                os.symlink(target, path)
+
     def before_append(self, earlier: Change, inode: int) -> Writing | None:
         """Of one write to a file that is held open, while others may be adding to it too."""
         with self._changing() as is_undone:
@@ -90,11 +104,13 @@ class Recorder:
                 self._begin(current if current and is_covered else self._noted(path, state))
 
     def before_removal(self, path: str, of_folder: bool) -> None:
+        self._keep_our_folders(path)
         with self._changing(path) as is_undone:
             if is_undone and (state := state_of(path)) and state.is_folder == of_folder:
                 self._give_up(path, state, leave_empty_file=True)
 
     def before_move(self, source: str, destination: str) -> None:
+        self._keep_our_folders(source)
         with self._changing(source, destination) as is_undone:
             state, replaced = state_of(source), state_of(destination)
             if not (is_undone and state and _can_move(source, state, destination, replaced)):
@@ -133,10 +149,6 @@ class Recorder:
                     self.finish(each)
                 elif each.change.inode is None and (state := state_of(each.change.now)):
                     self.journal.start_writing(each.change, each.id, state.inode)
-
-    @property
-    def has_unfinished_writes(self) -> bool:
-        return bool(self._unfinished)
 
     @contextmanager
     def as_one_change(self) -> Iterator[None]:
@@ -184,6 +196,12 @@ class Recorder:
         except OSError as error:
             name = shown(paths[-1], self._working_folder) if paths else "a file"
             self._refuse(f"before it changed {name}, which could not have been undone: {error}")
+
+    def _keep_our_folders(self, path: str) -> None:
+        """Where a mount or the home folder is the output folder, a script may try to empty it."""
+        is_a_store = UNDO_PREFIX in os.path.basename(path) + os.path.basename(os.path.dirname(path))
+        if is_a_store and self.journal.exists and not self.journal.is_locked_by_this_thread:
+            self._refuse(f"before it removed {path}, where its old files are kept")
 
     def _may_touch(self, path: str) -> bool:
         if is_ours(path) or path.startswith(("/proc/", "/sys/")):

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
+import psutil
+
 from maskspec.undo.journal import Change, Journal
 from maskspec.undo.paths import State, fingerprint, is_ours, is_within, listing, state_of
 
@@ -26,6 +28,7 @@ class Restored:
     second_versions: set[str] = field(default_factory=set)
     remade: set[str] = field(default_factory=set)
     """Folders that were gone, and that something had to go back into."""
+    open_elsewhere: set[str] | None = None
 
 
 class _NotUndone(Exception):
@@ -71,6 +74,8 @@ def _undo(change: Change, restored: Restored) -> None:
     elif change.kind == "set aside":
         if os.path.lexists(change.other):
             _move_back(change.other, change.path, restored)
+        elif fingerprint(state) != fingerprint(change.before):
+            raise _NotUndone("its old version was removed from where it was kept")
     elif change.kind == "moved":
         _undo_move(change, state, restored)
     elif change.kind == "removed folder":
@@ -83,7 +88,20 @@ def _undo(change: Change, restored: Restored) -> None:
         _restore_file(change, change.before, state, restored)
 
 
+def _written_by_others(restored: Restored) -> set[str]:
+    """Two writers of one open file cannot be told apart, but the script's have all ended."""
+    if restored.open_elsewhere is None:
+        own = psutil.Process()
+        family = {own, *own.children(recursive=True)}
+        others = (each for each in psutil.process_iter(["open_files"]) if each not in family)
+        files = (file for process in others for file in process.info["open_files"] or ())
+        restored.open_elsewhere = {file.path for file in files if getattr(file, "mode", "r") != "r"}
+    return restored.open_elsewhere
+
+
 def _expect_as_left(change: Change, path: str, restored: Restored) -> None:
+    if path in _written_by_others(restored):
+        raise _NotUndone("another process has it open for writing")
     if path in restored.problems or not change.is_as_left(state_of(path)):
         raise _NotUndone(_CHANGED_BY_ANOTHER)
 

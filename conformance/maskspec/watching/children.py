@@ -5,30 +5,33 @@ the scratch folder, where the first process collects it.
 """
 
 import ctypes
-import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from time import monotonic
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 
+from maskspec.core.targets import describe_error
+from maskspec.runtime.audit_events import listening
 from maskspec.runtime.patching import when_imported
 from maskspec.runtime.processes import end_processes
-from maskspec.undo.session import UndoSession
-from maskspec.watching.guard import Guard
+from maskspec.undo.lifetime import UndoSession
+from maskspec.watching.guard import Guard, Stop
 from maskspec.watching.options import WatchOptions
 
 _VARIABLE = "MASKSPEC_WATCH"
-_SECONDS_FOR_SIBLINGS = 30
+_STARTUP = str(Path(__file__).with_name("startup"))
+_IDLE_SECONDS = 3
 _WAKE_UP = getattr(signal, "SIGURG", None)
 """A signal that scripts do not use, and that is ignored by default."""
 
@@ -42,6 +45,9 @@ class Family:
 
     def __init__(self, scratch: str, first_process: int) -> None:
         self._folder, self._first_process = Path(scratch), first_process
+        self._started: list[BaseProcess] = []
+        self.at_the_end: Callable[[], None] = lambda: None
+        """Is called in a child of `multiprocessing`, which runs no `atexit` handlers."""
 
     @property
     def is_first_process(self) -> bool:
@@ -76,44 +82,147 @@ class Family:
         began, judged = (self._folder.glob(f"{word} *") for word in ("training", "judged"))
         return set(map(_process_id, began)) - set(map(_process_id, judged))
 
-    def wait_for_the_rest(self) -> None:
-        """One child has been judged. The others may be a little behind."""
-        children = [each for each in multiprocessing.active_children() if not each.daemon]
-        deadline = monotonic() + _SECONDS_FOR_SIBLINGS
-        for child in children:
-            wait([child.sentinel], max(deadline - monotonic(), 0))
+    def crashes(self) -> list[str]:
+        return [
+            path.read_text() for path in sorted(self._folder.glob("crashed *"), key=_process_id)
+        ]
+
+    def note_crash(self, error: BaseException | None) -> None:
+        if error is None or isinstance(error, Stop | KeyboardInterrupt):
+            return
+        if isinstance(error, SystemExit) and not error.code:
+            return
+        # torch's launcher turns every error into an exit.
+        cause = error.__context__ if isinstance(error, SystemExit) and error.__context__ else error
+        with suppress(OSError):
+            text = f"a process that it started {describe_error(cause)}"
+            (self._folder / f"crashed {os.getpid()}").write_text(text, errors="replace")
+
+    def end_the_shells_above(self) -> None:
+        """Else one would take this process's end for success, and run its next command."""
+        ancestors, own = psutil.Process().parents(), psutil.Process().exe()
+        numbers = [process.pid for process in ancestors]
+        if self._first_process in numbers:
+            between = ancestors[: numbers.index(self._first_process)]
+            end_processes([process for process in between if process.exe() != own])
+
+    @contextmanager
+    def passing_the_watch_on(self) -> Iterator[None]:
+        """To each new process, whatever the script has made of its environment."""
+        family, start, bootstrap = self, BaseProcess.start, BaseProcess._bootstrap  # type: ignore[attr-defined]
+
+        def start_watched(process: Any) -> None:
+            family._add_to(None)
+            target = getattr(process, "_target", None)
+            if not getattr(target, "__module__", "").startswith("torch.utils.data"):
+                family._started.append(process)
+            start(process)
+
+        def bootstrap_watched(process: Any, *args: Any, **kwargs: Any) -> Any:
+            run = process.run
+
+            def run_and_tell() -> None:
+                try:
+                    run()
+                finally:
+                    family.note_crash(sys.exc_info()[1])
+                    family.at_the_end()
+
+            process.run = run_and_tell
+            return bootstrap(process, *args, **kwargs)
+
+        events: dict[str, Callable[..., object]] = {
+            "subprocess.Popen": lambda *given: self._add_to(given[-1]),
+            "os.posix_spawn": lambda *given: self._add_to(given[-1]),
+            "os.system": lambda _: self._add_to(None),
+            "os.exec": self._as_a_child,
+        }
+        with (
+            listening(events),
+            patch.object(BaseProcess, "start", start_watched),
+            patch.object(BaseProcess, "_bootstrap", bootstrap_watched),
+        ):
+            yield
+
+    def _add_to(self, environment: MutableMapping[str, str] | None) -> None:
+        environment = os.environ if environment is None else environment
+        if not self.is_watched or not isinstance(environment, MutableMapping):
+            return
+        others = [
+            x
+            for x in environment.get("PYTHONPATH", "").split(os.pathsep)
+            if x not in ("", _STARTUP)
+        ]
+        environment[_VARIABLE] = str(self._folder)
+        environment["PYTHONPATH"] = os.pathsep.join([_STARTUP, *others])
+
+    def _as_a_child(self, program: Any, words: Any, environment: Any) -> None:
+        """`exec` would end the watch with the process."""
+        self._add_to(environment)
+        if self.is_first_process:
+            sys.exit(subprocess.call(words, executable=program, env=environment))
 
     @contextmanager
     def started(
-        self, files: UndoSession, options: WatchOptions, on_judged: Callable[[], None]
+        self, files: UndoSession, options: WatchOptions, on_idle: Callable[[], None]
     ) -> Iterator[None]:
-        """Let new processes join. `on_judged` interrupts a script that only waits for them."""
+        """Let new processes join. `on_idle` interrupts a script that waits for a judged child."""
         (self._folder / "setup").write_bytes(pickle.dumps((files, os.getpid())))
         try:
             pickled = pickle.dumps(options)
         except Exception:  # A child then looks for a tokenizer among its own variables.
             pickled = pickle.dumps(replace(options, tokenizer=None))
         (self._folder / "options").write_bytes(pickled)
-        startup = str(Path(__file__).with_name("startup"))
-        path = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
-        older = multiprocessing.active_children()
+        is_idle, is_over = threading.Event(), threading.Event()
+        watcher = threading.Thread(target=self._wake_if_idle, args=[is_idle, is_over], daemon=True)
+
+        def woken(*_: object) -> None:
+            if is_idle.is_set():
+                on_idle()
+            with suppress(RuntimeError):  # It has been started before.
+                watcher.start()
+
         with ExitStack() as stack:
-            for name, value in {_VARIABLE: str(self._folder), "PYTHONPATH": path}.items():
+            for name in (_VARIABLE, "PYTHONPATH"):
                 stack.callback(_set_variable, name, os.environ.get(name))
-                _set_variable(name, value)
             if _WAKE_UP and threading.current_thread() is threading.main_thread():
-                stack.callback(signal.signal, _WAKE_UP, signal.getsignal(_WAKE_UP))
-                signal.signal(_WAKE_UP, lambda *_: on_judged())
-            stack.callback(self._end_trainers, older)
+                stack.callback(signal.signal, _WAKE_UP, signal.signal(_WAKE_UP, woken))
+            stack.callback(is_over.set)
+            stack.callback(self._end_children)
+            stack.enter_context(self.passing_the_watch_on())
             yield
 
-    def _end_trainers(self, older: list[Any]) -> None:
-        """With those that may yet start to train. A loader's workers are daemons, and go on."""
+    def _wake_if_idle(self, is_idle: threading.Event, is_over: threading.Event) -> None:
+        """A script may wait for ever for a result that its stopped child will never send."""
+
+        def seconds_of_work() -> float:
+            total, own = 0.0, psutil.Process()
+            for process in (own, *own.children(recursive=True)):
+                with suppress(psutil.Error):
+                    total += sum(process.cpu_times()[:2])
+            return total
+
+        before = seconds_of_work()
+        while not is_over.wait(_IDLE_SECONDS):
+            now = seconds_of_work()
+            if abs(now - before) < 0.05 * _IDLE_SECONDS and _WAKE_UP:
+                is_idle.set()
+                signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_UP)
+                return
+            before = now
+
+    def _end_children(self) -> None:
+        """All that may still train or save. A loader's persistent workers go on."""
         if self.is_first_process:
-            children = (c for c in multiprocessing.active_children() if c not in older)
-            ending = self.still_training() | {child.pid for child in children if not child.daemon}
+            ending = self.still_training() | {each.ident for each in self._started if _runs(each)}
             descendants = psutil.Process().children(recursive=True) if ending else []
             end_processes([process for process in descendants if process.pid in ending])
+
+
+def _runs(process: BaseProcess) -> bool:
+    with suppress(ValueError, AssertionError):  # It is closed, or is another process's child.
+        return process.is_alive()
+    return False
 
 
 def _process_id(path: Path) -> int:
@@ -134,13 +243,14 @@ def join_the_watch() -> None:
     except (KeyError, OSError):  # The watch is over.
         return
     sys.dont_write_bytecode = True
-    guard = Guard(files)
+    guard, family = Guard(files), Family(files.scratch, first_process)
     until_exit.enter_context(guard.installed())
+    until_exit.enter_context(family.passing_the_watch_on())
 
     def intercept(_: str) -> None:
         from maskspec.watching.session import WatchedRun
 
-        run = WatchedRun(guard, Family(files.scratch, first_process))
+        run = WatchedRun(guard, family)
         until_exit.enter_context(run.interception.installed())
 
     until_exit.enter_context(when_imported(["torch"], intercept))

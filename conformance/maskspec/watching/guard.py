@@ -15,14 +15,30 @@ from weakref import WeakSet
 from maskspec.runtime.audit_events import listening
 from maskspec.undo.hooks import changes_recorded
 from maskspec.undo.journal import Journal
+from maskspec.undo.lifetime import UndoSession
 from maskspec.undo.recorder import Recorder
-from maskspec.undo.session import UndoSession
 
-_COMPILERS = "cc c++ gcc g++ clang clang++ cl nvcc ptxas hipcc ld ninja"
-_CALLERS_OF_COMPILERS = (
-    "torch._inductor torch.utils.cpp_extension triton numba setuptools distutils"
+_COMPILERS = (
+    "cc",
+    "c++",
+    "gcc",
+    "g++",
+    "clang",
+    "clang++",
+    "nvcc",
+    "ptxas",
+    "hipcc",
+    "ld",
+    "ninja",
 )
-_CALLERS_THAT_ONLY_ASK = "platform ctypes.util uuid"
+_CALLERS_OF_COMPILERS = (
+    "torch._inductor",
+    "torch.utils.cpp_extension",
+    "triton",
+    "numba",
+    "setuptools",
+)
+_CALLERS_THAT_ONLY_ASK = ("platform", "ctypes.util", "uuid")
 _CALLERS_THAT_PASS_ON = ("subprocess", "os", "asyncio", "pty", "maskspec")
 _HTTP_READS = (b"GET ", b"HEAD ", b"OPTIONS ", b"CONNECT ")
 _HTTP_WRITES = (b"POST ", b"PUT ", b"PATCH ", b"DELETE ")
@@ -41,7 +57,10 @@ class Guard:
     """What one process learns, the script's other processes learn through the scratch folder."""
 
     def __init__(self, files: UndoSession) -> None:
-        self._files, self._scratch = files, Path(files.scratch)
+        self._scratch = Path(files.scratch)
+        self._recorder = Recorder(
+            Journal(files.journal_folder), files.working_folder, files.outputs, self._refuse_write
+        )
         self._connections: WeakSet[socket.socket] = WeakSet()
 
     @property
@@ -52,16 +71,13 @@ class Guard:
     def refused_action(self) -> str:
         return self._recalled("refused action")
 
-    def start_training(self) -> None:
+    def before_pass(self) -> None:
         """Before its first backward pass a script may fetch and prepare its data as it likes."""
         self._remember("training", "begun")
+        self._recorder.record_finished_writes()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        files = self._files
-        recorder = Recorder(
-            Journal(files.journal_folder), files.working_folder, files.outputs, self._refuse_write
-        )
         events: dict[str, Callable[..., object]] = {
             "subprocess.Popen": lambda program, words, *_: self._starting(program, words),
             "os.posix_spawn": lambda program, *_: self._starting(program),
@@ -73,12 +89,14 @@ class Guard:
         senders = [
             (socket.socket, "send"),
             (socket.socket, "sendall"),
+            (socket.socket, "sendto"),
+            (socket.socket, "sendmsg"),
             (socket.socket, "sendfile"),
             (ssl.SSLSocket, "send"),
             (ssl.SSLSocket, "write"),
             (ssl.SSLObject, "write"),
         ]
-        with changes_recorded(recorder), listening(events), ExitStack() as stack:
+        with changes_recorded(self._recorder), listening(events), ExitStack() as stack:
             for owner, name in senders:
                 stack.enter_context(patch.object(owner, name, self._guarded(getattr(owner, name))))
             yield
@@ -96,14 +114,18 @@ class Guard:
         name = os.fsdecode(program or "")
         if isinstance(words, list) and words[1:2] == ["-c"] and Path(name).name == "sh":
             name = os.fsdecode(words[2])
-        elif Path(name).name in _COMPILERS.split():
+        elif Path(name).name in _COMPILERS:
             return
-        if not _is_called_by((_CALLERS_OF_COMPILERS + " " + _CALLERS_THAT_ONLY_ASK).split()):
+        if not _is_called_by(_CALLERS_OF_COMPILERS + _CALLERS_THAT_ONLY_ASK):
             self._refuse_while_training(f"started another program: {name.partition(' ')[0]}")
 
     def _connecting(self, connection: Any, _: object) -> None:
         is_network = connection.family in (socket.AF_INET, socket.AF_INET6)
-        if is_network and isinstance(connection, socket.socket):
+        if (
+            is_network
+            and isinstance(connection, socket.socket)
+            and connection.type == socket.SOCK_STREAM
+        ):
             self._connections.add(connection)
 
     def _guarded(self, send: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,7 +137,9 @@ class Guard:
 
         @wraps(send)
         def guarded(connection: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-            start = b"a file" if hasattr(data, "fileno") else bytes(memoryview(data)[:8])
+            start = (
+                bytes(data[:8]) if isinstance(data, bytes | bytearray | memoryview) else b"other"
+            )
             is_the_scripts = connection in self._connections or isinstance(
                 connection, ssl.SSLSocket
             )
@@ -137,7 +161,7 @@ class Guard:
         return ""
 
 
-def _is_called_by(packages: list[str]) -> bool:
+def _is_called_by(packages: tuple[str, ...]) -> bool:
     modules = (frame.f_globals.get("__name__") or "" for frame, _ in walk_stack(None))
     caller = next((m for m in modules if m.partition(".")[0] not in _CALLERS_THAT_PASS_ON), "")
     return any(f"{caller}.".startswith(f"{package}.") for package in packages)

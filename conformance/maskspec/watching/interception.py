@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 from maskspec.runtime import private
 from maskspec.watching import updates
 from maskspec.watching.guard import Stop
-from maskspec.watching.module_calls import ModuleCall, mapped, tensors_in
+from maskspec.watching.module_calls import ModuleCall, tensors_in
 from maskspec.watching.passes import BackwardPass, leaves_behind, reading
 
 MOST_PASSES = 1000
@@ -50,7 +50,8 @@ class Interception:
         self._stepped: set[Optimizer] = set()
         self._weights = updates.SavedTensors()
         self._trained: set[Tensor] = set()
-        self._is_called_from_threads = False
+        self._is_called_from_threads = self._is_in_replicas = self._has_gradients = False
+        self._older_threads = set(threading.enumerate()) - {threading.current_thread()}
         self.has_optimizer = False
 
     def forget_passes(self) -> None:
@@ -92,12 +93,22 @@ class Interception:
                 return original(*args, **kwargs)
             if self._process != os.getpid():  # A fork has only the thread that made it.
                 self._process, self._thread = os.getpid(), threading.get_ident()
+            if threading.get_ident() != self._thread and self._starts_to_train(*args[:1]):
+                self._thread = threading.get_ident()
             if threading.get_ident() != self._thread:
                 self._is_called_from_threads = True
                 return original(*args, **kwargs)
             return handler(original, *args, **kwargs)
 
         return intercepted
+
+    def _starts_to_train(self, called: object = None) -> bool:
+        """Whether this thread takes over, as in a script that trains in a thread of its own."""
+        is_free = not (self._trained or self._current or self._is_in_replicas)
+        is_the_scripts = threading.current_thread() not in self._older_threads
+        if not (is_free and is_the_scripts and isinstance(called, nn.Module)):
+            return False
+        return torch.is_grad_enabled() and any(each.requires_grad for each in called.parameters())
 
     def _call(
         self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
@@ -131,7 +142,8 @@ class Interception:
 
     def _call_replicas(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._is_called_from_threads = False
-        output = original(*args, **kwargs)
+        with patch.object(self, "_is_in_replicas", True):
+            output = original(*args, **kwargs)
         if self._is_called_from_threads:
             raise Stop(
                 "nn.DataParallel runs the model in a thread for each GPU, which cannot be "
@@ -155,6 +167,7 @@ class Interception:
         self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._recorded(partial(original, tensors, *args, **kwargs), tensors)
+        self._has_gradients = True
         if not (self.has_optimizer or self.paused):
             updates.blank_gradients(self._trained)
 
@@ -168,10 +181,7 @@ class Interception:
         keeps_graph = any(args[1:3]) or kwargs.get("retain_graph") or kwargs.get("create_graph")
         if keeps_graph or not any(isinstance(each, nn.Parameter) for each in inputs):
             return run()
-        gradients = self._recorded(run, outputs)
-        if self.has_optimizer or self.paused:
-            return gradients
-        return mapped(gradients, lambda _, gradient: torch.zeros_like(gradient))
+        return self._recorded(run, outputs)
 
     def _recorded(self, run_pass: Callable[[], Any], losses: Any) -> Any:
         self.notice_an_update_by_hand()
@@ -195,7 +205,7 @@ class Interception:
         """Without an optimizer step, an update shows in moved weights or in cleared gradients."""
         if not (self.pending and self._trained):
             return
-        is_cleared = updates.are_gradients_cleared(self._trained)
+        is_cleared = self._has_gradients and updates.are_gradients_cleared(self._trained)
         if self.has_optimizer:
             is_updated = is_cleared and self._weights.have_changed()
         else:

@@ -1,15 +1,17 @@
 """One process's part in a watched run, from the script's first line to the judgement."""
 
+import atexit
 import os
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
-from multiprocessing.util import Finalize
 from typing import NoReturn
+from unittest.mock import patch
 
 import torch
 
@@ -17,14 +19,17 @@ from maskspec.core.findings import Finding
 from maskspec.core.request import Request
 from maskspec.core.targets import describe_error
 from maskspec.reporting import progress
-from maskspec.undo.session import UndoSession
+from maskspec.undo.lifetime import UndoSession
 from maskspec.watching import judgement
 from maskspec.watching.children import Family
 from maskspec.watching.guard import Guard, Refused, Stop
 from maskspec.watching.interception import Interception, rank_count
 from maskspec.watching.judgement import Judgement
 from maskspec.watching.layout import tokenizer_among
+from maskspec.watching.leftovers import busy_threads, stop_past_its_except
 from maskspec.watching.options import WatchOptions
+
+_exit_at_once = os._exit
 
 
 class WatchedRun:
@@ -38,7 +43,8 @@ class WatchedRun:
         self._judgement: Judgement | None = None
         self._own_error: Exception | None = None
         self._training_process: int | None = None
-        self._is_ending = False
+        self._is_ending, self._stops_caught = False, 0
+        self._notes: list[str] = []
         self._ranks, self.rank = 1, 0
         self.was_gathered = False
         """Whether every rank of a group has this same judgement."""
@@ -61,15 +67,11 @@ class WatchedRun:
         guards: ExitStack,
     ) -> Judgement:
         self._request, self.options = request, options
-        with self.interception.installed(), self._family.started(files, options, self._on_judged):
+        older_threads = threading.enumerate()
+        with self.interception.installed(), self._family.started(files, options, self._on_idle):
             guards.enter_context(self._guard.installed())
             try:
-                try:
-                    progress.announce("the script, before its first backward pass")
-                    with progress.running_the_subject():
-                        train()
-                finally:
-                    self._is_ending = True
+                self._run(train)
             except Refused:
                 pass
             except Stop as stop:
@@ -79,20 +81,50 @@ class WatchedRun:
             if not self._family.is_first_process:  # A fork has run on to the script's end.
                 self._end_child()
             found = self._with_children()
+            # The command line waits for the process to die.
+            if progress.supervisor is None and (names := busy_threads(older_threads)):
+                found.notes.append(f"still running, and no longer watched: {', '.join(names)}")
         if self._own_error:
             raise self._own_error
         return found
 
+    def _run(self, train: Callable[[], object]) -> None:
+        def exit_by_exception(code: int) -> NoReturn:
+            if self._family.is_first_process and threading.current_thread() is own_thread:
+                raise SystemExit(code)
+            _exit_at_once(code)
+
+        own_thread, tracing = threading.current_thread(), sys.gettrace()
+        progress.announce("the script, before its first backward pass")
+        try:
+            with progress.running_the_subject(), patch.object(os, "_exit", exit_by_exception):
+                train()
+        finally:
+            self._is_ending = True
+            if self._stops_caught:
+                sys.settrace(tracing)
+
     def _with_children(self) -> Judgement:
         parts: list[Judgement] = self._family.judgements()
-        has_trained = self._training_process is not None
-        if has_trained or not parts:
+        if parts and not self.was_gathered:
+            self._notes.append(
+                f"{len(parts)} of the processes that it started trained, and gave a verdict"
+            )
+        if self._training_process is not None or not parts:
             parts.insert(0, self._conclusion())
         found = judgement.one_after_another(parts)
+        has_trained = self._training_process is not None
+        # The crash of a rank ends the others with errors of their own, which say less.
+        doubts = (
+            []
+            if self.was_gathered or (has_trained and self._ranks == 1)
+            else self._family.crashes()
+        )
         if not self.was_gathered and self._family.still_training():
-            self._doubt = self._doubt or "another of its processes trained, and was not judged"
+            doubts.append("another of its processes trained, and was not judged")
+        found.findings[:0] = self._unsure(next(iter(doubts), ""))
         found.findings += self._unsure(self._doubt)
-        found.notes += filter(None, [self._guard.refused_action])
+        found.notes += filter(None, [*self._notes, self._guard.refused_action])
         return found
 
     def _conclusion(self) -> Judgement:
@@ -108,18 +140,17 @@ class WatchedRun:
 
     def _after_crash(self, error: BaseException) -> None:
         # After a judgement, it is the script's own clean-up that fails, or a launcher's.
-        is_judged = self._judgement is not None or self._family.judgements()
+        is_launcher = self._training_process is None and self._family.judgements()
+        is_judged = self._judgement is not None or is_launcher
         is_clean_exit = isinstance(error, SystemExit) and not error.code
         has_trained = self.interception.updates or self.interception.pending
         if not (is_judged or (has_trained and is_clean_exit)):
             traceback.print_exception(error)
             self._doubt = f"it {describe_error(error)}"
 
-    def _on_judged(self) -> None:
-        """A child is done. A script that does not train itself has only been waiting for that."""
+    def _on_idle(self) -> None:
         if self._training_process is None and not self._is_ending:
-            self._is_ending = True
-            self._family.wait_for_the_rest()
+            self._notes.append("it was stopped while it waited for a process that had been judged")
             raise Stop
 
     def _before_pass(self) -> None:
@@ -129,7 +160,9 @@ class WatchedRun:
         if self._training_process != os.getpid():
             self._start_training()
         if self._judgement is not None:  # The script has caught the first Stop.
-            raise Stop
+            self._stops_caught += 1
+            stop_past_its_except(self._stops_caught, WatchedRun._run.__code__)
+        self._guard.before_pass()
         try:
             self._request.tick("the script, at or after a backward pass")
         except TimeoutError as limit:
@@ -137,13 +170,13 @@ class WatchedRun:
 
     def _start_training(self) -> None:
         self._training_process = os.getpid()
-        self._guard.start_training()
         if (ranks := rank_count()) > 1:
             self._ranks, self.rank = ranks, torch.distributed.get_rank()
         if not self._family.is_first_process:
             self.interception.forget_passes()  # A fork starts with its parent's.
             self._family.note_training()
-            Finalize(None, self._hand_in, exitpriority=100)  # In case it ends by itself.
+            self._family.at_the_end = self._hand_in  # In case it ends by itself.
+            atexit.register(self._hand_in)
 
     def _after_update(self) -> None:
         if len(self.interception.updates) >= self.options.steps and self._judgement is None:
@@ -158,25 +191,22 @@ class WatchedRun:
 
     def _end_child(self) -> NoReturn:
         """An exception would look like a crash to the launcher, which would end the others."""
-        if self._training_process == os.getpid():
-            self._hand_in()
+        self._hand_in()
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()
-        os._exit(0)
+        self._family.end_the_shells_above()
+        _exit_at_once(0)
 
     def _hand_in(self) -> None:
-        if self._family.is_watched:
-            if (error := sys.exc_info()[1] or getattr(sys, "last_value", None)) is not None:
-                self._after_own_end(error)
+        if self._family.is_watched and self._training_process == os.getpid():
+            error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+            if self._judgement is None:
+                self._family.note_crash(error)
+            if isinstance(error, Stop) and not isinstance(error, Refused):
+                self._doubt = self._doubt or str(error)
             found = self._conclusion()
             self._family.hand_in(None if self.was_gathered and self.rank else found)
-
-    def _after_own_end(self, error: BaseException) -> None:
-        if isinstance(error, Stop) and not isinstance(error, Refused):
-            self._doubt = self._doubt or str(error)
-        elif self._judgement is None and isinstance(error, Exception):
-            self._doubt = f"it {describe_error(error)}"
 
     def _judge_what_ran(self) -> None:
         refusal, steps = self._guard.refused_action, self.options.steps
@@ -198,7 +228,7 @@ class WatchedRun:
             self._judgement = Judgement()
             return
         if self._ranks > 1:  # The others may be gone, so waiting for them could hang.
-            advice = f"set steps={len(updates)}"
+            advice = refusal or f"if it has no more steps, set steps={len(updates)}"
             self._doubt = self._doubt or f"it ended before the ranks were compared: {advice}"
         found = self._judge(together=False)
         found.notes.append(

@@ -15,7 +15,7 @@ from maskspec.reporting.report import ConformanceError, Report
 from maskspec_spec.errors import SetupError, check_count
 
 if TYPE_CHECKING:
-    from maskspec.undo.session import UndoSession
+    from maskspec.undo.lifetime import UndoSession
 
 
 @one_at_a_time
@@ -45,7 +45,7 @@ def watch(
         raises, seed, seconds, laws, accept, target: As for `check`.
     """
     __tracebackhide__ = True
-    from maskspec.undo.session import files_put_back
+    from maskspec.undo.lifetime import files_put_back
 
     get_temp_dir()  # multiprocessing makes it once for good, so it must not be taken for train's.
     with files_put_back() as files, ExitStack() as guards:

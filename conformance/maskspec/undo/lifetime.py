@@ -21,12 +21,11 @@ from maskspec.reporting.text import printable
 from maskspec.runtime.signals import ending_signals_raised, signals_handled_by
 from maskspec.undo import notes
 from maskspec.undo.journal import Journal
-from maskspec.undo.paths import OWN_PREFIX, is_cached, is_ours, is_within, listing, state_of
+from maskspec.undo.paths import UNDO_PREFIX, is_cached, is_ours, is_within, listing, state_of
 from maskspec.undo.restore import Restored, restore
 from maskspec.undo.scan import Scan, differences, scan
 from maskspec_spec.errors import SetupError
 
-_PREFIX = f"{OWN_PREFIX}undo-"
 _SECONDS_FOR_OTHER_RANKS = 30
 
 
@@ -46,7 +45,10 @@ class UndoSession:
 def files_put_back() -> Iterator[UndoSession]:
     """Whoever writes inside must record its changes, and must have stopped by the end."""
     working_folder = os.path.realpath(os.getcwd())
-    earlier = [notes.of_an_abandoned(journal, working_folder) for journal in _abandoned()]
+    earlier = [
+        notes.of_an_abandoned(journal, working_folder, _other_hosts(journal))
+        for journal in _abandoned()
+    ]
     for note in earlier:
         print(f"maskspec: {printable(note)}", file=sys.stderr)
     before = scan(working_folder)
@@ -75,7 +77,7 @@ def files_put_back() -> Iterator[UndoSession]:
 def undo_abandoned(folder: Path) -> tuple[list[str], bool]:
     """What was put back for a watch that was killed, and whether that is everything."""
     journal = Journal(str(folder.resolve()))
-    if not (folder.name.startswith(_PREFIX) and journal.exists):
+    if not (folder.name.startswith(UNDO_PREFIX) and journal.exists):
         raise SetupError(f"{folder} is not a folder that a watch has left behind")
     if _members(journal):
         raise SetupError(f"the watch that owns {folder} is still running")
@@ -104,7 +106,7 @@ def _joined() -> tuple[Journal, str]:
     if "MASTER_PORT" in os.environ and "RANK" in os.environ:
         job = f"{socket.gethostname()} {os.environ.get('MASTER_ADDR')} {os.environ['MASTER_PORT']}"
     home = _homes()[0]
-    names = (_PREFIX + sha256(f"{job} {n}".encode()).hexdigest()[:12] for n in count())
+    names = (UNDO_PREFIX + sha256(f"{job} {n}".encode()).hexdigest()[:12] for n in count())
     journals = (Journal(os.path.join(home, name)) for name in names)
     journal = next(each for each in journals if not _is_abandoned(each))
     home_before = state_of(home)
@@ -125,12 +127,12 @@ def _started(pid: int) -> int:
 
 
 def _members(journal: Journal) -> list[Path]:
-    """Those that are alive. One on another machine, with the same home folder, may be."""
+    """Those that are alive on this machine."""
 
     def is_alive(member: Path) -> bool:
         _, host, pid, started, _ = member.name.split(" ")
         with suppress(psutil.Error):
-            return host != socket.gethostname() or (
+            return host == socket.gethostname() and (
                 abs(_started(int(pid)) - int(started)) <= 1
                 and psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
             )
@@ -141,20 +143,28 @@ def _members(journal: Journal) -> list[Path]:
     return []
 
 
+def _other_hosts(journal: Journal) -> list[str]:
+    """Those that share this home folder. Whether their members are alive cannot be told."""
+    hosts = {member.name.split(" ")[1] for member in Path(journal.folder).glob("member *")}
+    return sorted(hosts - {socket.gethostname()})
+
+
 def _is_abandoned(journal: Journal) -> bool:
     return journal.exists and not _members(journal)
 
 
 def _abandoned() -> list[Journal]:
     found = []
-    for folder in (each for home in _homes() for each in sorted(Path(home).glob(f"{_PREFIX}*"))):
+    for folder in (
+        each for home in _homes() for each in sorted(Path(home).glob(f"{UNDO_PREFIX}*"))
+    ):
         with suppress(OSError):
             if _is_abandoned(journal := Journal(str(folder))):
                 with journal.locked():
                     # Its last member may just have left, or a new one may have joined.
                     if _is_abandoned(journal) and len(journal.changes) > 1:
                         found.append(journal)
-                    elif not _members(journal):
+                    elif not (_members(journal) or _other_hosts(journal)):
                         _remove_if_spent(journal)
     return found
 
@@ -163,6 +173,7 @@ def _leave(journal: Journal, scratch: str) -> Restored | None:
     """The last member to leave undoes the changes. That is the first rank, which reports."""
     if os.environ.get("LOCAL_RANK", os.environ.get("RANK")) == "0":
         _wait_until(lambda: len(_members(journal)) <= 1)
+    os.makedirs(journal.folder, 0o700, exist_ok=True)  # Another program may have removed it.
     with journal.locked():
         shutil.rmtree(scratch, ignore_errors=True)
         if not _members(journal):
@@ -215,11 +226,7 @@ def _notes(restored: Restored | None, before: Scan, session: UndoSession) -> lis
     named = restored.problems.keys() | restored.second_versions
     unexplained = {path: how for path, how in changed.items() if path not in named}
     is_whole = before.is_whole and after.is_whole
-    cached = (
-        ["new files in the caches of Hugging Face, torch or Triton stay"] if restored.cached else []
-    )
     return [
         *notes.of_restoring(restored, folder),
-        *cached,
         *notes.of_scanning(unexplained, is_whole, not changed, folder),
     ]
