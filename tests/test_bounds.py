@@ -1,9 +1,12 @@
 """An index out of range is refused before the operation runs, as a CUDA device needs."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn import functional as F
 
+from maskspec import check, reference
 from maskspec.runtime.bounds import indices_checked
 
 TABLE = torch.arange(12.0).reshape(3, 4)
@@ -60,3 +63,35 @@ def test_what_reads_no_index_is_let_through():
         assert not F.embedding(nothing, TABLE).numel()
         assert TABLE.to("meta")[torch.tensor([9], device="meta")].is_meta
         assert F.cross_entropy(TABLE, TABLE.softmax(1)) > 0
+
+
+@pytest.fixture
+def as_on_cuda(monkeypatch):
+    monkeypatch.setattr("maskspec.checking.cuda.ASSERTING_DEVICES", ("cpu",))
+
+
+def test_check_shrinks_an_index_past_a_table_without_running_it(as_on_cuda):
+    def positions(valid):
+        return torch.arange(40)[reference.position_ids(valid)]
+
+    report = check(positions, "position_ids", raises=False, max_length=70, examples=0)
+    found = report.results["call.returns"].counterexample
+    assert (found.size, "40 entries, in index" in found.message) == (41, True)
+
+
+def test_a_subject_that_refuses_the_checking_is_not_accused(as_on_cuda):
+    def mask(size):
+        assert not torch._C._len_torch_dispatch_stack(), "as FlexAttention does"
+        return reference.causal_mask(size)
+
+    assert check(mask, "causal_mask", max_length=3).status == "pass"
+
+
+def test_compiled_code_that_is_met_on_the_way_runs_compiled(as_on_cuda):
+    def transposing(graph, _):
+        return lambda *inputs: [graph(*inputs)[0].T]
+
+    hidden = SimpleNamespace(mask=torch.compile(lambda x: x.triu(1), backend=transposing))
+    options = {"min_length": 2, "max_length": 2, "laws": ["mask.no-future"], "raises": False}
+    report = check(lambda n: hidden.mask(torch.full((n, n), -torch.inf)), "causal_mask", **options)
+    assert report.results["mask.no-future"].status == "failed"

@@ -6,8 +6,9 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+from maskspec.checking.cuda import with_indices_checked
 from maskspec.checking.mask_parameters import Names, doubt_about, how_given, taking_our_names
-from maskspec.checking.modules import Call, in_each_mode, modes_of
+from maskspec.checking.modules import Call, in_each_mode, is_compiled, modes_of
 from maskspec.checking.readings import Reading
 from maskspec.checking.subject import call
 from maskspec.core import targets
@@ -83,6 +84,8 @@ def prepared(
         narrow_masks="mask" not in names,
     )
     calling: Call = partial(call, taking_our_names(fn, names), contract, kind, names=names)
+    if not is_compiled(fn):
+        calling = with_indices_checked(calling)
     if roots := modules_of(fn):
         calling = in_each_mode(calling, roots)
     has_meta_device = kind == "torch" and "meta" in (devices or ["meta"])
