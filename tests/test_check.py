@@ -94,6 +94,9 @@ def test_a_metric_that_is_undefined_without_targets_is_told_what_to_declare():
     assert only_empty.status == "inconclusive"
 
 
+BOTH_PASSES = {"align": "square", "max_length": 2, "laws": ["attention.gradient"]}
+
+
 def test_a_module_is_left_as_it_was_found():
     module = twins.Attention()
     module.scale = torch.nn.Parameter(torch.ones(()))
@@ -106,7 +109,7 @@ def test_a_module_is_left_as_it_was_found():
         return checkpoint(lambda *x: module(*x) * module.scale, q, k, v, use_reentrant=True)
 
     with pytest.warns(UserWarning, match="requires_grad"):
-        assert judge(attend, "attention", align="square", max_length=2).status == "pass"
+        assert judge(attend, "attention", **BOTH_PASSES).status == "pass"
     assert (module.training, module.dropout.training, module.calls) == (True, False, 0)
     assert module.scale.grad is kept and kept == 7
 
@@ -119,7 +122,7 @@ def test_a_module_that_merges_weights_for_eval_gets_them_back():
 
     module = Merging()
     module.weight = torch.nn.Parameter(torch.zeros(()))
-    judge(module, "attention", align="square", max_length=2)
+    judge(module, "attention", **BOTH_PASSES)
     assert (module.weight, module.training) == (0, True)
 
 
@@ -154,6 +157,12 @@ def test_waivers():
     assert "stale" in str(stale)
 
 
+def test_a_late_crash_fails_beside_a_waived_law():
+    waived = {"laws": ["mask.no-future"], "accept": {"mask.no-future": "known"}}
+    report = judge(lambda n: off_by_one(n) if n < 9 else None, "causal_mask", **waived)
+    assert [failure.law for failure in report.failures] == ["call.returns"]
+
+
 def test_no_pass_without_evidence():
     fine = triangle_and_transpose
     assert judge(fine, "causal_mask", laws=[]).status == "inconclusive"
@@ -167,9 +176,8 @@ def test_no_pass_without_evidence():
     assert judge(lambda n: None, "causal_mask", **waived).status == "fail"
     tiny = judge(lambda n: fine(n) if n < 2 else None, "causal_mask", accept={"call.returns": "?"})
     assert tiny.status == "inconclusive"
-    assert (
-        judge(lambda q, k, v: q * torch.nan, "attention", laws=["mask.no-future"]).status != "pass"
-    )
+    unreadable = judge(lambda q, k, v: q * torch.nan, "attention", laws=["mask.no-future"])
+    assert unreadable.status == "inconclusive"
     with pytest.raises(ConformanceError):
         check(fine, "causal_mask", laws=[])
 

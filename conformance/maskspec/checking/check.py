@@ -8,7 +8,7 @@ import numpy as np
 from typing_extensions import Unpack
 
 from maskspec.checking.counterexamples import counterexamples
-from maskspec.checking.judge import gaps_left_by_crashes, judge_for, with_gate
+from maskspec.checking.judge import gaps_left_by_crashes, judge_for, until_all_fail, with_gate
 from maskspec.checking.mask_parameters import namings
 from maskspec.checking.modules import left_as_found
 from maskspec.checking.readings import best_fitting
@@ -99,7 +99,7 @@ def check(
         drawn = engine.cases(build, [*edges, *[{}] * count], request.seed)
         drawn.sort(key=lambda pair: found.size(pair[1]))
         judge = judge_for(request, subject, setup)
-        evidence = engine.search(drawn, with_gate(request), judge)
+        evidence = engine.search(drawn, with_gate(request), until_all_fail(request, judge))
         shown = counterexamples(request, subject, setup, evidence)
     judged = {tuple(each.case.items()): each.size for each in evidence if each.case and each.law}
     notes = list(reading.notes)

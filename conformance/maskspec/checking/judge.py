@@ -1,6 +1,6 @@
 """Judging one call of a function by every law."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,19 @@ def with_gate(request: Request) -> list[Law[Any]]:
     """That a subject returns is judged even when not selected, so that a crash never passes."""
     laws = laws_of(request.contract)
     return [law for law in laws if law.rank == Rank.GATE or law in request.laws]
+
+
+def until_all_fail(request: Request, judge: Judge[Case]) -> Judge[Case]:
+    """Once every selected law has failed, and none is waived, no crash could change the verdict."""
+    selected = {law.id for law in request.laws}
+
+    def judge_if_open(
+        case: Case, unbroken: Sequence[Law[Any]], earlier: Sequence[Evidence]
+    ) -> Iterable[Evidence]:
+        is_open = request.accept or not selected or any(law.id in selected for law in unbroken)
+        return judge(case, unbroken, earlier) if is_open else ()
+
+    return judge_if_open
 
 
 def _applies(law: Law[Any], contract: Contract, setup: Setup) -> bool:
