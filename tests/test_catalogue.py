@@ -28,7 +28,9 @@ def test_correct_function_passes(name, seed):
 
 
 @pytest.mark.parametrize("name", TWINS)
-def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed):
+def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed, monkeypatch):
+    # Shrinking changes no verdict, and each of FAULTS is shrunk.
+    monkeypatch.setattr("maskspec.core.engine.smallest", lambda failure, *_: failure)
     build, contract, law, options = TWINS[name]
     faulty = check(build(True), contract, raises=False, seed=seed, laws=[law], **options)
     assert faulty.results[law].status == "failed"

@@ -9,45 +9,75 @@ from xml.etree import ElementTree
 
 import pytest
 
-GATE = """import torch, maskspec
+GATE = """import os, numpy as np, maskspec
 
-def mask(n):
-    if n == 2050:
-        print(file=open("searches", "a"))
-    return torch.full((n, n), -torch.inf).triu({diagonal})
+def gate(diagonal, **options):
+    def mask(size):
+        if size == 2050 and not (diagonal or options):
+            print(file=open("searches", "a"))
+        return np.tri(size, k=diagonal, dtype=bool)
 
-test_mask = maskspec.check_tests(mask, "causal_mask", accept={accept})
-test_model = maskspec.audit_tests(lambda x: x.cumsum(1), maskspec.reals(2), length=6)
+    return maskspec.check_tests(mask, "causal_mask", arrays="numpy", form="keep", **options)
+
+WAIVER = dict.fromkeys(["mask.no-future", "call.oracle"], "being fixed")
 """
-WAIVER = dict.fromkeys(["mask.no-future", "mask.softmax", "call.oracle"], "being fixed")
 
 
-def test_green_red_waived_and_stale(python, tmp_path):
-    def gate(diagonal, accept, *words):
-        (tmp_path / "test_it.py").write_text(GATE.format(diagonal=diagonal, accept=accept))
-        return python("-B", "-m", "pytest", "-q", *words)
+@pytest.fixture
+def gate(python, tmp_path):
+    """Run pytest on a file that ends with these lines."""
 
-    assert gate(1, {}, "-n", 2, "--junitxml", "out.xml").returncode == 0
+    def run(lines, *words):
+        (tmp_path / "test_it.py").write_text(GATE + "\n".join(lines))
+        return python("-B", "-m", "pytest", "-q", "--junitxml", "out.xml", *words)
+
+    return run
+
+
+def outcomes(folder):
+    """For each item: what kept it from passing, and the text of that."""
+    items = ElementTree.parse(folder / "out.xml").iter("testcase")
+    return {
+        item.get("name"): " ".join(f"{x.tag} {x.get('type')} {x.text}" for x in item)
+        for item in items
+    }
+
+
+def test_green_with_one_search_for_all_workers(gate, tmp_path):
+    lines = [
+        "test_mask = gate(0)",
+        "test_waived = gate(1, accept=WAIVER)",
+        "test_model = maskspec.audit_tests(lambda x: x.cumsum(1), maskspec.reals(2), length=6)",
+    ]
+    done = gate(lines, "-n", 2)
+    assert (done.returncode, "2 xfailed" in done.stdout) == (0, True), done.stdout
     assert (tmp_path / "searches").read_text() == "\n"
-    names = [case.get("name") for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")]
-    assert {"test_mask[mask.no-future]", "test_model[model.future]"} < set(names)
-
-    red = gate(2, {}, "--maskspec-seed", 7)
-    assert (red.returncode, "mask(size=2)" in red.stdout, "--seed 7" in red.stdout) == (
-        1,
-        True,
-        True,
-    )
-    waived = gate(2, WAIVER)
-    assert (waived.returncode, "3 xfailed" in waived.stdout) == (0, True)
-    assert "stale" in gate(1, WAIVER).stdout
-    assert gate(1, {}, "--maskspec-devices", "cuda:99").returncode == 1
+    found = outcomes(tmp_path)
+    assert found["test_mask[mask.no-future]"] == found["test_model[model.future]"] == ""
 
 
-def test_skips_alone_are_not_green(python, tmp_path):
-    call = "check_tests(lambda n: oracle.causal_mask(n), 'causal_mask', laws=['call.device'])"
-    (tmp_path / "test_it.py").write_text(f"from maskspec import check_tests, oracle\ntest = {call}")
-    assert "INCONCLUSIVE" in python("-m", "pytest").stdout
+def test_red_for_a_fault_a_stale_waiver_skips_alone_and_an_exit(gate, tmp_path):
+    lines = [
+        "test_fault = gate(1)",
+        "test_stale = gate(0, accept=WAIVER)",
+        "test_skips = gate(0, laws=['call.device'])",
+        "test_exit = maskspec.check_tests(lambda n: os._exit(0), 'causal_mask', arrays='numpy')",
+    ]
+    assert gate(lines, "--maskspec-seed", 7).returncode == 1
+    found = outcomes(tmp_path)
+    for item, text in [
+        ("test_fault[mask.no-future]", "mask(size=2)"),
+        ("test_fault[mask.no-future]", "seed=7"),
+        ("test_stale[mask.no-future]", "stale"),
+        ("test_skips[call.device]", "INCONCLUSIVE"),
+        ("test_exit[call.returns]", "os._exit(0)"),
+    ]:
+        assert found[item].startswith("failure") and text in found[item]
+
+
+def test_red_without_a_device_that_was_asked_for(gate):
+    done = gate(["test_mask = gate(0)"], "--maskspec-devices", "cuda:99")
+    assert (done.returncode, "devices asks for cuda:99" in done.stdout) == (1, True)
 
 
 def test_an_unrelated_run_imports_nothing_heavy(python, tmp_path):
@@ -77,12 +107,3 @@ def test_a_recipe_turns_red_with_the_bug(python, tmp_path, monkeypatch, request,
     masks.write_text(masks.read_text().replace("triu(1)", "triu(2)"))
     red = python("-m", *recipe.split())
     assert (red.returncode, "make_mask(size=2)" in red.stdout) == (1, True)
-
-
-def test_a_subject_cannot_end_pytest_with_success(python, tmp_path):
-    call = "check_tests(lambda n: os._exit(0), 'causal_mask', arrays='numpy')"
-    (tmp_path / "test_it.py").write_text(
-        f"import os\nfrom maskspec import check_tests\ntest = {call}"
-    )
-    done = python("-m", "pytest", "-x")
-    assert (done.returncode, "os._exit(0)" in done.stdout) == (1, True)

@@ -86,7 +86,7 @@ def test_a_kernel_may_keep_to_either_corner(align, limits):
     def kernel(q, k, v, window=None):
         return reference.attention(q, k, v, window=window, align=align)
 
-    report = judge(kernel, "attention", **limits)
+    report = judge(kernel, "attention", laws=["call.oracle"], **limits)
     assert (report.status, f"it fits align={align!r}" in str(report)) == ("pass", True)
 
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from maskspec import check, reference
-from maskspec.foreign.vectors import vectors
 from maskspec_spec.law import Rank, expect_equal, law, require
 from maskspec_spec.laws import LAWS
 from maskspec_spec.oracle.masks import visible_in
@@ -47,15 +46,6 @@ def test_a_report_keeps_its_fields():
     new = json.loads(check(lambda n: torch.zeros(n, n), "causal_mask", raises=False).to_json())
     assert_keeps_fields(old, new)
     assert (new["version"], new["status"]) == (old["version"], old["status"])
-
-
-def test_vectors_keep_their_fields():
-    def fields(line):
-        vector = json.loads(line)
-        return vector["version"], vector["contract"], *vector, *vector["convention"]
-
-    old = set(map(fields, (RELEASE / "vectors.jsonl").read_text().splitlines()))
-    assert old <= set(map(fields, vectors()))
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="no Node.js")

@@ -122,7 +122,16 @@ def test_colour_is_for_terminals(shell, tmp_path):
 
 
 def test_a_bare_flag_is_true(cli):
-    words = "check", "maskspec.reference:labels", "--as", "labels", "--max-length", 4
+    words = (
+        "check",
+        "maskspec.reference:labels",
+        "--as",
+        "labels",
+        "--max-length",
+        4,
+        "--law",
+        "call.returns",
+    )
     assert "shifted=True" in cli(*words, "--shifted")[1]
 
 

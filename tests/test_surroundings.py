@@ -153,6 +153,8 @@ def test_a_type_checker_finds_a_users_slips(python, tmp_path):
         'maskspec.reference.causal_mask("3")',
     ]
     (tmp_path / "use.py").write_text("\n".join(lines))
+    skipped = "[mypy]\n[mypy-torch.*,hypothesis.*,pytest.*,rich.*]\nfollow_imports = skip"
+    (tmp_path / "mypy.ini").write_text(skipped)  # Reading these takes most of mypy's time.
     errors = [
         line for line in python("-m", "mypy", "use.py").stdout.splitlines() if ": error" in line
     ]
