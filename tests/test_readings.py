@@ -90,6 +90,11 @@ def test_a_kernel_may_keep_to_either_corner(align, limits):
     assert (report.status, f"it fits align={align!r}" in str(report)) == ("pass", True)
 
 
+def test_the_corner_is_found_where_a_mask_is_left_out():
+    report = judge(causal_unless_masked, "attention", laws=["mask.sees-the-rest"])
+    assert (report.status, "it fits align='top_left'" in str(report)) == ("pass", True)
+
+
 @pytest.mark.parametrize(
     ("fn", "options"),
     [

@@ -55,11 +55,16 @@ def _aligned(request: Request, reading: Reading) -> Reading:
     setup = reading.setup
     if request.contract != "attention" or setup.declares_align or not reading.subject.shares_memory:
         return reading
-    options = replace(setup.options, align="top_left")
-    top_left = replace(reading, setup=replace(setup, options=options))
-    edges = [edge for edge in _small_edges(setup) if edge["rectangular"]]
+    setup = replace(setup, declares_align=True)  # A corner that is found binds as a declared one.
+    top_left = replace(setup, options=replace(setup.options, align="top_left"))
+    # The square cases show whether it is causal at all, where its optional mask is left out.
+    square = (setup.options.min_length or 1) + 1
+    edges = [e for e in _small_edges(setup) if e["rectangular"] or e["length"] == square]
     laws = [law for law in laws_of(request.contract) if law.id in _OF_CORNERS]
-    corners = {_BOTTOM_RIGHT: reading, _TOP_LEFT: top_left}
+    corners = {
+        _BOTTOM_RIGHT: replace(reading, setup=setup),
+        _TOP_LEFT: replace(reading, setup=top_left),
+    }
     fitting = [note for note, each in corners.items() if _holds(request, each, laws, edges)]
     if len(fitting) != 1:  # Its sight is two-way or follows a mask, or it fits neither.
         return reading
