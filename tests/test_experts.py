@@ -104,7 +104,7 @@ def test_a_block_that_mixes_steps_fails(fault, seed):
 
 def test_a_capacity_that_only_a_crowd_fills_does_not_pass():
     torch.manual_seed(0)
-    assert future_of(Layers("loose capacity")).status in ("failed", "inconclusive")
+    assert future_of(Layers("loose capacity")).status == "failed"
 
 
 def test_the_rest_is_still_traced():
@@ -221,7 +221,7 @@ def test_a_leak_into_the_route_alone_is_no_tie(over, has_float64):
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(50, WIDTH), Centred())
-    assert audit(model, ids(50), length=64, laws=["model.future"], raises=False).status != "pass"
+    assert audit(model, ids(50), length=64, laws=["model.future"], raises=False).status == "fail"
 
 
 def test_a_batch_of_one_token_fills_a_capacity_that_is_not_tested_alone():
@@ -233,10 +233,8 @@ def test_a_batch_of_one_token_fills_a_capacity_that_is_not_tested_alone():
     assert future_of(model).status == "failed"
 
 
-@pytest.mark.parametrize(
-    ("trains_loosely", "statuses"), [(False, {"pass"}), (True, {"fail", "inconclusive"})]
-)
-def test_a_block_that_notes_its_mode_is_still_tested_alone(trains_loosely, statuses):
+@pytest.mark.parametrize(("trains_loosely", "status"), [(False, "pass"), (True, "fail")])
+def test_a_block_that_notes_its_mode_is_still_tested_alone(trains_loosely, status):
     class Noting(Experts):
         def forward(self, hidden):
             self.factor = 1.9 if trains_loosely and self.training else 4.0
@@ -245,7 +243,7 @@ def test_a_block_that_notes_its_mode_is_still_tested_alone(trains_loosely, statu
 
     model = nn.Sequential(nn.Embedding(50, WIDTH), Noting())
     report = audit(model, ids(50), length=200, laws=["model.future"], raises=False)
-    assert report.status in statuses
+    assert report.status == status
     assert trains_loosely or "kept steps apart" in report.results["model.future"].reason
 
 
@@ -258,4 +256,42 @@ def test_a_block_that_logs_its_load_is_still_crowded_in_each_mode():
 
     model = nn.Sequential(nn.Embedding(50, WIDTH), Logging(), Logging())
     report = audit(model, ids(50), length=40, laws=["model.future"], raises=False)
-    assert report.status != "pass"
+    assert report.status == "fail"
+
+
+class Balanced(Experts):
+    """Its router is nudged away from the experts that are loaded most."""
+
+    def forward(self, hidden):
+        scores = self.router(hidden)
+        chosen = nn.functional.one_hot(scores.argmax(-1), 4).to(scores)
+        load = chosen.mean(1, keepdim=True) if self.fault else chosen.cumsum(1) / 100
+        routes, output = (scores - 1e-9 * load).argmax(-1), torch.zeros_like(hidden)
+        for number, expert in enumerate(self.experts):
+            output[routes == number] = expert(hidden[routes == number]).to(hidden)
+        return output
+
+
+@pytest.mark.parametrize(("reads_ahead", "status"), [(True, "inconclusive"), (False, "held")])
+def test_a_router_that_reads_later_steps_too_faintly_to_show(reads_ahead, status, seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Embedding(50, WIDTH), Balanced(reads_ahead))
+    report = audit(model, ids(50), length=12, laws=["model.future"], seed=seed, raises=False)
+    assert report.results["model.future"].status == status
+
+
+@pytest.mark.parametrize(("has_float64", "status"), [(True, "failed"), (False, "inconclusive")])
+def test_a_route_that_only_the_cache_changes_is_never_set_aside(has_float64, status):
+    torch.manual_seed(0)
+    embed, router = nn.Embedding(1000, WIDTH), nn.Linear(WIDTH, 4)
+
+    def fn(x, balance=0.01):
+        hidden = embed(x)
+        assert has_float64 or hidden.dtype != torch.float64
+        scores = router(hidden) + balance * torch.tensor([1, -1, 0.5, -0.5])
+        return hidden * (1 + scores.topk(1).indices)
+
+    report = audit(
+        fn, ids(1000), step=lambda x, _: (fn(x, 0), 0), laws=["model.cache"], raises=False
+    )
+    assert report.results["model.cache"].status == status

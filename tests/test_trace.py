@@ -137,6 +137,8 @@ STEPS = {
     "lstm": lambda a, b: LSTM(a)[0],
     "lstm state": lambda a, b: b + LSTM(a)[1][1].transpose(0, 1).reshape(2, 1, N),
     "gru": lambda a, b: GRU(a)[0],
+    "gru from a state": lambda a, b: GRU(a, b[None, :, 0].contiguous())[0],
+    "gru state": lambda a, b: b + GRU(a)[1].transpose(0, 1),
     "complex": lambda a, b: torch.view_as_real(
         torch.view_as_complex(a.contiguous().view(2, N, 2, 2)) * 1j
     ).flatten(2),
@@ -194,6 +196,42 @@ def test_each_rule_is_sound(name):
     for per_step in (False, True):
         assert_sound([("flip", 0, 0), (name, 1, 0)], per_step)
     assert_sound([("flip", 0, 0), (name, 1, 0)], per_step=False, at_these_values=True)
+
+
+COARSE = {}
+"""The rules that bound what an output reads, and do not give it exactly."""
+
+
+def traced_and_measured_ranges(name):
+    """For each output, the first and last step that it reads: as traced, and as measured."""
+    generator, program = torch.Generator().manual_seed(0), [("flip", 0, 0), (name, 1, 0)]
+    labels = FIRST_INPUT + np.arange(2 * N).reshape(2, N)
+    tracer, given = Tracer(labels.max(), MEMO), torch.randn(2, N, N, generator=generator)
+    tracer.label(given, labels, labels)
+    output = tracer.run(lambda: execute(program, given), [*LSTM.modules(), *GRU.modules()])
+    earliest, latest = (each[-1] for each in tracer.interval(output, axes=4))
+    moved = np.zeros((labels.size, *latest.shape), bool)
+    for _ in range(20):
+        base = 2 * torch.randn(2, N, N, generator=generator)
+        before = execute(program, base.clone())[-1]
+        for number, cell in enumerate(np.ndindex(labels.shape)):
+            changed = base.clone()
+            changed[cell] = 2 * torch.randn(N, generator=generator)
+            after = execute(program, changed)[-1]
+            moved[number] |= ((after != before) & ~(after.isnan() & before.isnan())).numpy()
+    seen = labels.reshape(-1, 1, 1, 1)
+    is_read = moved.any(0)
+    measured = np.where(moved, seen, 99).min(0)[is_read], np.where(moved, seen, 0).max(0)[is_read]
+    return (earliest[is_read], latest[is_read]), measured
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_each_rule_is_precise(name):
+    traced, measured = traced_and_measured_ranges(name)
+    assert np.array_equal(traced, measured) == (name not in COARSE)
+    assert (traced[1] - traced[0]).min() < 2 * N - 1 or (
+        measured[1] - measured[0]
+    ).min() == 2 * N - 1
 
 
 @settings(max_examples=250)

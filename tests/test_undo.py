@@ -1,6 +1,7 @@
 """Whatever a script does to files is undone, and undoing destroys nothing."""
 
 import errno
+import logging
 import os
 import random
 import re
@@ -8,7 +9,7 @@ import shutil
 import sqlite3
 import subprocess
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +116,15 @@ WRITERS = {
     "ipc": with_pyarrow(".ipc", lambda ipc, t, path: closed(ipc.new_file(path, t.schema), t)),
     "OSFile": with_pyarrow("", lambda pa, _, path: closed(pa.OSFile(path, "wb"))),
     "output_stream": with_pyarrow("", lambda pa, _, path: closed(pa.output_stream(path))),
+    "compressed": with_pyarrow("", lambda pa, _, p: closed(pa.CompressedOutputStream(p, "gzip"))),
+    "a subtree": with_pyarrow(
+        ".fs",
+        lambda fs, _, path: closed(
+            fs.SubTreeFileSystem(os.getcwd(), fs.LocalFileSystem()).open_output_stream(path)
+        ),
+    ),
+    "copy_files": with_pyarrow(".fs", lambda fs, _, p: fs.copy_files(__file__, os.path.abspath(p))),
+    "a shared storage": lambda path: torch.UntypedStorage.from_file(path, True, 4).fill_(7),
     "file system": with_pyarrow(
         ".fs", lambda fs, _, path: closed(fs.LocalFileSystem().open_output_stream(path))
     ),
@@ -141,6 +151,37 @@ def test_a_writer_that_was_imported_before_is_covered_and_works_afterwards(proje
         kept_meanwhile = open
     with kept_meanwhile("late", "w"):
         assert os.listdir() == ["late"]
+
+
+def test_a_writer_that_renames_over_a_link_or_a_read_only_file(project):
+    write_old(project, "old", "locked")
+    os.symlink("old", "latest"), os.chmod("locked", 0o444)
+    before = tree(project)
+    with undone():
+        with_safetensors("latest"), with_safetensors("locked")
+    assert tree(project) == before
+
+
+def test_a_script_that_logs_everything(project):
+    write_old(project, "log", "config")
+    before, root = tree(project), logging.getLogger()
+    with undone(), ExitStack() as stack:
+        root.addHandler(handler := logging.FileHandler("log"))
+        stack.callback(root.removeHandler, handler), stack.callback(handler.close)
+        stack.callback(root.setLevel, root.level), root.setLevel(logging.DEBUG)
+        root.debug("starting"), write_with("w")("config"), write_with("w")("new")
+    assert tree(project) == before
+
+
+def test_a_script_cannot_remove_the_old_files_from_where_they_are_kept(project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project))
+    write_old(project, "old")
+    before = tree(project)
+    with undone(), pytest.raises(Refused, match="where its old files are kept"):
+        os.remove("old")
+        for name in os.listdir():
+            shutil.rmtree(name, ignore_errors=True)
+    assert tree(project) == before
 
 
 def test_a_data_set_of_many_files(project):
@@ -247,6 +288,15 @@ def test_a_file_that_another_process_changed_since_keeps_both_versions(write, pr
         "old.before-watch": "trained old\n",
     }
     assert any("not put back: old" in note and "old.before-watch" in note for note in files.notes)
+
+
+def test_another_process_keeps_what_it_wrote_where_the_script_removed_a_file(project):
+    write_old(project, "old")
+    with subprocess.Popen("read go; echo theirs > old", shell=True, stdin=subprocess.PIPE) as other:
+        with undone():
+            os.remove("old")
+            other.communicate(b"go\n")
+    assert sorted(path.read_text() for path in project.iterdir()) == ["theirs\n", "trained old\n"]
 
 
 def test_another_process_keeps_its_lines_in_a_log_that_the_script_holds_open(project):

@@ -193,7 +193,7 @@ train(shift=0, after_step=after_step)
 """)
     done = run(*WATCH, "train.py")
     assert done.returncode == 1 and Path("best.pt").exists() and "loaded 2" in done.stderr
-    assert "another program: rm" in done.stdout and "native code: prepared" in done.stdout
+    assert "another program: rm" in done.stdout and "already open: prepared" in done.stdout
 
 
 RANK = """
@@ -207,8 +207,8 @@ def spawned(rank):
     work(rank, init_method="file://" + os.path.abspath("store"))
 
 if __name__ == "__main__":
+    os.environ["PYTHONPATH"] = os.getcwd()
     torch.multiprocessing.spawn(spawned, nprocs=2)
-    time.sleep(100)
 """,
     "itself again, as Lightning does": """
 if len(sys.argv) == 1:
@@ -229,6 +229,40 @@ def test_the_processes_that_a_script_starts_are_watched(launcher, script, tmp_pa
     done = run(*WATCH, "train.py", GLOO_SOCKET_IFNAME="lo")
     assert (done.returncode, done.stdout.count("FAIL  train.target")) == (1, 1), done.stderr
     assert "trained to the end" not in done.stderr and tree(tmp_path) == before
+
+
+FORKED = """
+def forked(target, *arguments):
+    child = torch.multiprocessing.get_context("fork").Process(target=target, args=arguments)
+    child.start(), child.join()
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "code", "shown"),
+    [
+        ("forked(train), train(shift=0)", 1, "FAIL  train.target"),
+        ("forked(train), forked(lambda: 1 / 0)", 3, "ZeroDivisionError"),
+        ("forked(train, 1, lambda: sys.exit('no loss'))", 3, "no loss"),
+        ("try:\n    train()\nfinally:\n    os._exit(1)", 0, "PASS"),
+    ],
+)
+def test_one_process_does_not_answer_for_another(source, code, shown, script, cli):
+    script(FORKED + source)
+    found, out, _ = cli("watch", "train.py")
+    assert found == code and shown in out
+
+
+def test_a_shell_does_not_take_a_stopped_script_for_a_finished_one(script):
+    script("""
+if len(sys.argv) == 1:
+    os.execv(sys.executable, [sys.executable, __file__, "again"])
+elif sys.argv[1] == "again":
+    os.system(f"{sys.executable} train.py train; rm best.pt")
+else:
+    train(shift=0)
+""")
+    assert run(*WATCH, "train.py").returncode == 1 and Path("best.pt").exists()
 
 
 def test_torchrun_weighs_its_ranks_together_in_one_report(script, tmp_path):

@@ -4,6 +4,7 @@ import builtins
 import os
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
@@ -114,6 +115,68 @@ def test_an_update_by_hand_is_judged_and_moves_no_weight(update, shift):
     report = watch(train, raises=False)
     assert (report.status, report.cases) == ("pass" if shift else "fail", 2)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_gradients_that_are_added_up_by_hand_are_weighed_together():
+    model = LanguageModel()
+
+    def train():
+        for step in range(50):
+            parts = []
+            for tokens, mask in map(runs.padded_batch, (2 * step, 2 * step + 1)):
+                targets = runs.next_tokens(tokens.masked_fill(~mask, -100))
+                loss = runs.summed_loss(model(tokens, mask), targets) / (targets >= 0).sum()
+                parts.append(torch.autograd.grad(loss, model.parameters()))
+            descend(model, map(torch.add, *parts))
+
+    assert [each.law for each in watch(train, raises=False).failures] == ["train.weights"]
+
+
+def test_a_loop_that_retries_on_any_exception_is_stopped():
+    model = LanguageModel()
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step(number):
+        try:
+            loss_of(model, number).backward(), optimizer.step()
+        finally:
+            optimizer.zero_grad()
+
+    def train():
+        for number in range(1000):
+            try:
+                step(number)
+            except BaseException:
+                continue
+        pytest.fail("it was never stopped")
+
+    assert watch(train)
+
+
+def test_training_in_a_thread_is_judged():
+    model = LanguageModel()
+
+    def train():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(runs.loop(model, lambda number: loss_of(model, number, shift=0))).result()
+
+    assert watch(train, raises=False).status == "fail"
+
+
+def test_a_save_in_the_background_is_awaited_and_undone():
+    model, pool = LanguageModel(), ThreadPoolExecutor(1)
+
+    def save():
+        time.sleep(0.5)
+        torch.save(torch.ones(2), "last.pt")
+
+    def saving_first(number):
+        saves.append(pool.submit(save) if number else None)
+        return loss_of(model, number)
+
+    saves = []
+    assert watch(runs.loop(model, saving_first))
+    assert saves[-1].done() and not os.listdir()
 
 
 def test_micro_batches_that_are_added_up_by_hand_are_weighed_together():

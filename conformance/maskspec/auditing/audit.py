@@ -92,7 +92,7 @@ def audit(
     notes, findings = found.notes, found.findings
     if unused := targets.unused_parameters(fn, len(positional), (*takes, *keywords)):
         notes.append(f"never given, so left at their defaults: {', '.join(unused)}")
-    if (masks := mask_like(unused)) and not interface.padded_axes and pad_side != "none":
+    if (masks := mask_like(fn, unused)) and not interface.padded_axes and pad_side != "none":
         doubt = (
             f"{masks[0]} looks like a mask, and was never given: wrap the model in a function that "
             'takes valid and passes the mask on, or declare pad_side="none"'

@@ -72,9 +72,7 @@ def how_given(names: Names) -> Iterator[str]:
 
 def doubt_about(fn: Callable[..., object], contract: Contract, unused: Sequence[str]) -> str:
     """Why no law is settled, if a parameter that looks like a mask was never given."""
-    free = _free_parameters(fn, contract)
-    # One such as `use_mask=True` is a switch.
-    masks = [n for n in mask_like(unused) if not isinstance(free[n].default, int | float | str)]
+    masks = mask_like(fn, unused)
     if not masks:
         return ""
     sources = " or ".join(name for name in ("mask", "valid") if name in contract.optional)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from maskspec.core import targets
 from maskspec_spec.floats import Array, Bools
 
 PADDING_MASKS: dict[str, Callable[[Bools], Array]] = {
@@ -15,7 +16,17 @@ PADDING_MASKS: dict[str, Callable[[Bools], Array]] = {
 """The names whose meaning is standard, each with how to make it from a (B, T) `valid`."""
 
 
-def mask_like(names: Iterable[str]) -> list[str]:
-    """Those that look as if they said which steps are real, or which are hidden."""
+def mask_like(fn: Callable[..., object], names: Iterable[str]) -> list[str]:
+    """Those of its parameters that look as if they said which steps are real, or are hidden.
+
+    One such as `use_mask=True` is a switch, and no mask.
+    """
+    signature = targets.signature_of(fn)
     pattern = r"(mask|masks|valid|lengths|_lens|seqlens|is_pad|is_padding)$"
-    return [name for name in names if re.search(pattern, name.lower())]
+    return [
+        name
+        for name in names
+        if signature
+        and re.search(pattern, name.lower())
+        and not isinstance(signature.parameters[name].default, int | float | str)
+    ]

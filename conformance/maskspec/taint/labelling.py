@@ -15,8 +15,8 @@ from maskspec.runtime import private
 from maskspec.runtime.dispatched import Dispatched
 from maskspec.runtime.rewrites import products_in_float32
 from maskspec.taint import (
-    elementwise,  # noqa: F401  (they fill RULES)
-    mixing,  # noqa: F401  (they fill RULES)
+    elementwise,
+    mixing,  # noqa: F401  (it fills RULES)
 )
 from maskspec.taint.memo import Memo
 from maskspec.taint.operation import RULES, Operation
