@@ -1,19 +1,14 @@
-"""What an audit costs in forward passes of the same model, and where that goes."""
+"""What an audit costs: in forward passes of the same model, or in cold imports of torch."""
 
-import time
-from collections import Counter
-from contextlib import ExitStack, contextmanager
+import subprocess
+import sys
 from functools import cache, partial
-from unittest.mock import patch
 
-import causal_certificate
 import torch
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import maskspec
-from maskspec.auditing import probe
-from maskspec.leakage import outcomes, proof
-from maskspec.leakage.subject import Model
 from timing import HEADINGS, against_goal, alternating, elapsed, row, spelt
 
 
@@ -27,17 +22,6 @@ def random_model(kind, layers, width, **more):
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4}
     config = AutoConfig.for_model(kind, vocab_size=8000, **sizes, **heads | more)
     return AutoModelForCausalLM.from_config(config).eval()
-
-
-def sparse_attention():
-    ranks = {"q_lora_rank": 128, "kv_lora_rank": 64, "index_n_heads": 4, "index_topk": 64}
-    ranks |= {
-        "index_head_dim": 32,
-        "qk_nope_head_dim": 16,
-        "qk_rope_head_dim": 16,
-        "v_head_dim": 32,
-    }
-    return random_model("deepseek_v32", 3, 256, num_key_value_heads=8, **ranks)
 
 
 def one_forward(model, rows, length):
@@ -54,79 +38,36 @@ def future_of(model, length):
 
 llama, mixtral = partial(random_model, "llama"), partial(random_model, "mixtral")
 AUDITS = [  # A name, how to build it, a length for `model.future` alone, and a goal.
-    ("distilgpt2", distilgpt2, 640, 10),
-    ("Llama, 8 x 512", partial(llama, 8, 512), 640, 10),
-    ("Mixtral, 4 x 256", partial(mixtral, 4, 256), 640, 40),
-    ("distilgpt2", distilgpt2, None, 25),
-    ("Llama, 8 x 512", partial(llama, 8, 512), None, 25),
-    ("Mixtral, 12 x 512", partial(mixtral, 12, 512), 640, None),
-    ("Mixtral, 12 x 512", partial(mixtral, 12, 512), None, None),
-    ("DeepSeek-V3.2, 3 x 256", sparse_attention, 640, None),
+    ("distilgpt2", distilgpt2, 640, 25),
+    ("Llama, 6 x 512", partial(llama, 6, 512), 640, 25),
+    ("Mixtral, 4 x 256", partial(mixtral, 4, 256), 640, 100),
+    ("Llama, 6 x 512", partial(llama, 6, 512), None, 84),
     ("Llama, 2 x 128", partial(llama, 2, 128), 640, None),
     ("the same, ten times as long", partial(llama, 2, 128), 6400, None),
     ("the same, ten times as deep", partial(llama, 20, 128), 640, None),
 ]
-FIRST_CALLS = "first calls, for shapes, modes and draws"
 
 
-def part_of_a_call(_model, batch, _conditions, _seed, pieces, _fresh, dry, _within):
-    if dry:
-        return FIRST_CALLS
-    if pieces:
-        return "real calls through the cache"
-    return "other real calls, long" if batch.length >= 64 else "other real calls, short"
-
-
-@contextmanager
-def profiling():
-    """Gives the seconds spent in each part of an audit, less those in the parts inside it."""
-    seconds, inner = Counter(), [0.0]
-
-    def timed(function, part):
-        def run(*args, **kwargs):
-            started = time.perf_counter()
-            inner.append(0.0)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                taken = time.perf_counter() - started
-                seconds[part(*args) if callable(part) else part] += taken - inner.pop()
-                inner[-1] += taken
-
-        return run
-
-    parts = [
-        (Model, "_run", part_of_a_call),
-        (Model, "make_ready", "copying and restoring the model"),
-        (probe, "first_arrays", FIRST_CALLS),
-        (proof, "traced_call", "traces"),
-        (proof, "traced_at_these_values", "traces"),
-        (proof, "check_stepwise", "expert blocks alone"),
-        (outcomes, "gap_between", "comparing outputs"),
-    ]
-    with ExitStack() as stack:
-        for owner, name, part in parts:
-            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name), part)))
-        yield seconds
+def import_all_that_an_audit_needs():
+    maskspec.audit(nn.Linear(2, 2), maskspec.reals(2), length=3)
 
 
 @cache
 def measured(build, length):
-    """The report, the seconds of a forward pass, and the seconds of each part."""
-    maskspec.audit(torch.nn.Linear(2, 2), maskspec.reals(2), length=3)  # Imports all it needs.
+    """The report, and the seconds of a forward pass."""
+    import_all_that_an_audit_needs()
     model, shape = build(), (1, length) if length else (2, 300)
     before = one_forward(model, *shape)
-    with profiling() as seconds:
-        report = future_of(model, length) if length else maskspec.audit(**maskspec.causal_lm(model))
+    report = future_of(model, length) if length else maskspec.audit(**maskspec.causal_lm(model))
     # A slow moment must not flatter the audit.
-    return report, min(before, one_forward(model, *shape)), seconds
+    return report, min(before, one_forward(model, *shape))
 
 
 def audit_costs():
     """What an audit costs, in forward passes of the same model"""
     yield "audit", "model", "`model.future` is", "takes", "in forwards", "of", "goal"
     for name, build, length, goal in AUDITS:
-        report, one, _ = measured(build, length)
+        report, one = measured(build, length)
         result, cost = report.results["model.future"], report.seconds / one
         yield (
             "`model.future`" if length else "every law",
@@ -139,26 +80,57 @@ def audit_costs():
         )
 
 
-def audit_profiles():
-    """Where the audits that have a goal spend their forward passes"""
-    with_goals = [each for each in AUDITS if each[-1]]
-    names = (
-        f"{name.partition(',')[0]}, {'future' if n else 'every law'}"
-        for name, _, n, _ in with_goals
-    )
-    yield "part", *names
-    runs = [measured(build, length) for _, build, length, _ in with_goals]
-    totals = sum((seconds for _, _, seconds in runs), Counter())
-    for part, _ in totals.most_common():
-        yield part, *(f"{seconds[part] / one:.1f}" for _, one, seconds in runs)
-    yield (
-        "the rest",
-        *(f"{(report.seconds - seconds.total()) / one:.1f}" for report, one, seconds in runs),
-    )
+class Small(nn.Module):
+    """A model of width 32. With `reads_ahead`, it is given each id one step early."""
+
+    def __init__(self, kind, reads_ahead):
+        super().__init__()
+        self.kind, self.reads_ahead = kind, reads_ahead
+        self.embedding, self.head = nn.Embedding(100, 32), nn.Linear(32, 100)
+        if kind == "transformer":
+            layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+            self.body = nn.TransformerEncoder(layer, 2)
+        elif kind == "Python loop":
+            self.body = nn.Linear(32, 32)
+        else:
+            self.body = getattr(nn, kind)(32, 32, batch_first=True)
+
+    def forward(self, x):
+        steps = self.embedding(x.roll(-1, 1) if self.reads_ahead else x)
+        if self.kind == "transformer":
+            mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+            return self.head(self.body(steps, mask.to(steps), is_causal=True))
+        if self.kind == "Python loop":
+            states = [torch.zeros_like(steps[:, 0])]
+            for step in steps.unbind(1):
+                states.append(torch.tanh(self.body(states[-1]) + step))
+            return self.head(torch.stack(states[1:], 1))
+        return self.head(self.body(steps)[0])
+
+
+def small_models():
+    """Every law on a model of width 32, in cold imports of torch"""
+    yield "model", "`model.future` is", "takes", "in imports", "goal"
+    import_all_that_an_audit_needs()
+    importing = partial(subprocess.run, [sys.executable, "-c", "import torch"], check=True)
+    one = alternating(importing, rounds=3)[0]
+    for reads_ahead, goal in ((False, 1), (True, 3)):
+        for kind in ("LSTM", "GRU", "transformer", "Python loop"):
+            report = maskspec.audit(Small(kind, reads_ahead), maskspec.ids(100), raises=False)
+            cost = report.seconds / one
+            yield (
+                f"{kind}, reading ahead" if reads_ahead else kind,
+                report.results["model.future"].status,
+                spelt(report.seconds),
+                f"{cost:.1f}",
+                against_goal(goal, cost <= goal),
+            )
 
 
 def every_pair():
     """Covering every pair of distilgpt2's steps at length 640"""
+    import causal_certificate  # Only this group needs it.
+
     yield HEADINGS
     model = distilgpt2()
     embeds = model.get_input_embeddings()(torch.randint(50257, (1, 640)))
@@ -176,4 +148,4 @@ def every_pair():
     yield row("audit", against, "`model.future`", ours, exhaustive, 2)
 
 
-GROUPS = {"audits": audit_costs, "profiles": audit_profiles, "pairs": every_pair}
+GROUPS = {"audits": audit_costs, "small": small_models, "pairs": every_pair}

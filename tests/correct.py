@@ -61,7 +61,7 @@ def shift_by_value(tokens, pad_value=-1):
 
 
 def shift_lists(tokens, valid):
-    mask = [[a and b for a, b in zip(row, row[1:], strict=False)] for row in valid]
+    mask = [[a and b for a, b in zip(row, row[1:], strict=False)] for row in valid]  # noqa: RUF007
     cut = [
         [[row[t + by] * m for t, m in enumerate(ms)] for row, ms in zip(tokens, mask, strict=True)]
         for by in (0, 1)

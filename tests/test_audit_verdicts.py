@@ -358,7 +358,7 @@ def in_a_new_thread(work):
         lambda flags: torch.tensor(scripted_list(flags)),
         lambda flags: torch.tensor(deque(flags.float())),
         written_by(in_a_new_thread),
-        written_by(lambda work, pool=ThreadPoolExecutor(1): pool.submit(work).result()),
+        written_by(lambda work, pool=ThreadPoolExecutor(1): pool.submit(work).result()),  # noqa: B008
     ],
 )
 def test_the_trace_has_no_hole(passed_on):

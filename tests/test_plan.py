@@ -1,11 +1,13 @@
 """What an audit runs, and what its findings add up to."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from torch import nn
 
 from maskspec import SetupError, audit, ids, like
+from maskspec.auditing import plan
 from maskspec.core.findings import Finding, Proof
 from maskspec.core.verdict import verdict
 from maskspec_spec.interface import Interface
@@ -69,3 +71,8 @@ def test_the_audits_edges_are_spelt_rightly():
         lambda pick: model_case(pick, interface, 300),
         [e for each in ("plain", "packed and padded") for e in edges_of(each, interface, 3, 12)],
     )
+
+
+def test_the_manual_prints_the_plan_as_it_is():
+    table = Path(plan.__file__).read_text().split("# fmt: off")[1].split("# fmt: on")[0]
+    assert table in (Path(__file__).parents[1] / "docs/plan.md").read_text()

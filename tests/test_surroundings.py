@@ -126,7 +126,7 @@ def test_an_unfit_transformers_is_named(monkeypatch, name, value, said):
 
 @pytest.mark.skipif("sys.version_info < (3, 14)", reason="annotations are evaluated at once")
 def test_an_annotation_may_name_what_was_never_imported():
-    def mask(size: Unimported):
+    def mask(size: Unimported):  # noqa: F821
         return reference.causal_mask(size)
 
     assert check(mask, "causal_mask", max_length=3)

@@ -292,10 +292,10 @@ def test_a_file_that_another_process_changed_since_keeps_both_versions(write, pr
 
 def test_another_process_keeps_what_it_wrote_where_the_script_removed_a_file(project):
     write_old(project, "old")
-    with subprocess.Popen("read go; echo theirs > old", shell=True, stdin=subprocess.PIPE) as other:
-        with undone():
-            os.remove("old")
-            other.communicate(b"go\n")
+    command = "read go; echo theirs > old"
+    with subprocess.Popen(command, shell=True, stdin=subprocess.PIPE) as other, undone():
+        os.remove("old")
+        other.communicate(b"go\n")
     assert sorted(path.read_text() for path in project.iterdir()) == ["theirs\n", "trained old\n"]
 
 

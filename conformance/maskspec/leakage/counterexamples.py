@@ -29,7 +29,7 @@ from maskspec_strategies.stream_values import differing
 Cell = tuple[str, int, int]
 """A stream, a row and a step."""
 Narrowed = tuple[ModelCase, int, int]
-"""A case with one cut, how many cells of its perturbations are changed, and how many of those differ."""
+"""A case with one cut, how many of its cells are changed, and how many of those differ."""
 
 _MAP_STEPS = 8
 _ATTEMPTS = 200
@@ -92,7 +92,7 @@ def counterexample(
 def counterexample_in_place(
     subject: Subject, case: ModelCase, found: Gap
 ) -> tuple[Counterexample, tuple[int, list[int]]]:
-    """In a batch that must keep its shape, only the perturbation shrinks. With the faulty row and steps."""
+    """Shrink only the perturbation, keeping the batch's shape. With the faulty row and steps."""
     gap, budget = found, iter(range(_IN_PLACE_ATTEMPTS, 0, -1))
     if found.experiment.must_move:
         steps = [
@@ -159,7 +159,7 @@ def changed_cells(experiment: Experiment) -> list[Cell]:
 
 
 def _part(experiment: Experiment, changed: int, unequal: int) -> Experiment:
-    """A perturbation of its first `changed` cells, of which all but the last few are in both calls."""
+    """Of the first `changed` cells, all but the last few are changed in both calls."""
     cells = changed_cells(experiment)[:changed]
 
     def with_changes(some: Sequence[Cell]) -> Batch:

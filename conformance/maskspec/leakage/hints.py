@@ -65,7 +65,7 @@ def _pad_id_hint(calls: Calls, gap: Gap, compared_ids: Collection[int]) -> str:
 
 
 def _vanishes(calls: Calls, gap: Gap, name: str, pad: int, other: int) -> bool:
-    """Whether the fault is gone once `other` takes the place of `pad`, though inputs still differ."""
+    """Whether the fault is gone with `other` in place of `pad`, though inputs still differ."""
 
     def without(batch: Batch) -> Batch:
         values = np.where(batch.values[name] == pad, other, batch.values[name])

@@ -11,9 +11,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from maskspec import Report, SetupError, check
+from maskspec.checking.check import check
 from maskspec.peers.peer import Peer
 from maskspec.peers.survey import Row
+from maskspec.reporting.report import Report
+from maskspec_spec.errors import SetupError
 from maskspec_spec.law import Refused
 
 _SET_ASIDE = {"attention.empty-rows": {"empty_rows": "any"}}

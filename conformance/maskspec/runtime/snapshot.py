@@ -114,7 +114,7 @@ class Snapshot:
                 setattr(module, name, replaced(value))
 
     def whole_numbers(self) -> list[int]:
-        """Those held singly, or in a short container, array or tensor, such as a set of stop ids."""
+        """Those held singly, or in a short container or array, such as a set of stop ids."""
         groups: list[Any] = [[*saved.values(), *saved] for _, saved in self._mappings]
         groups += [items for _, items in self._sequences]
         values = [value for group in groups if len(group) <= _SHORT for value in group]
@@ -126,7 +126,7 @@ class Snapshot:
         return [value for value in values if type(value) is int]
 
     def move_counters_on(self, earlier: "Snapshot", calls: int) -> None:
-        """Each number that a call has changed since `earlier` changes as much again, `calls` times."""
+        """Each number that has changed since `earlier` changes as much again, `calls` times."""
         before = {id(live): saved for live, saved in earlier._mappings}
         for live, saved in self._mappings:
             for name, value in saved.items():

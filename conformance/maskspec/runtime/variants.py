@@ -72,7 +72,8 @@ class Variant:
             yield "no dropout" if self.dropout == "off" else "steady draws"
         yield from (change.name for change in self.weights)
         if self.earlier_calls:
-            yield f"after {self.earlier_calls:,} earlier call{'s' if self.earlier_calls > 1 else ''}"
+            calls = "calls" if self.earlier_calls > 1 else "call"
+            yield f"after {self.earlier_calls:,} earlier {calls}"
         if self.compiled:
             yield "compiled"
         if self.condition:

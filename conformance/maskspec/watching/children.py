@@ -23,13 +23,12 @@ import psutil
 
 from maskspec.core.targets import describe_error
 from maskspec.runtime.audit_events import listening
-from maskspec.runtime.patching import when_imported
 from maskspec.runtime.processes import end_processes
 from maskspec.undo.lifetime import UndoSession
-from maskspec.watching.guard import Guard, Stop
+from maskspec.watching.guard import Stop
 from maskspec.watching.options import WatchOptions
 
-_VARIABLE = "MASKSPEC_WATCH"
+FOLDER_VARIABLE = "MASKSPEC_WATCH"
 _STARTUP = str(Path(__file__).with_name("startup"))
 _IDLE_SECONDS = 3
 _WAKE_UP = getattr(signal, "SIGURG", None)
@@ -153,7 +152,7 @@ class Family:
             for x in environment.get("PYTHONPATH", "").split(os.pathsep)
             if x not in ("", _STARTUP)
         ]
-        environment[_VARIABLE] = str(self._folder)
+        environment[FOLDER_VARIABLE] = str(self._folder)
         environment["PYTHONPATH"] = os.pathsep.join([_STARTUP, *others])
 
     def _as_a_child(self, program: Any, words: Any, environment: Any) -> None:
@@ -183,7 +182,7 @@ class Family:
                 watcher.start()
 
         with ExitStack() as stack:
-            for name in (_VARIABLE, "PYTHONPATH"):
+            for name in (FOLDER_VARIABLE, "PYTHONPATH"):
                 stack.callback(_set_variable, name, os.environ.get(name))
             if _WAKE_UP and threading.current_thread() is threading.main_thread():
                 stack.callback(signal.signal, _WAKE_UP, signal.signal(_WAKE_UP, woken))
@@ -234,23 +233,3 @@ def _set_variable(name: str, value: str | None) -> None:
         os.environ.pop(name, None)
     else:
         os.environ[name] = value
-
-
-def join_the_watch() -> None:
-    """In a new interpreter. torch is left alone until the program itself imports it."""
-    try:
-        files, first_process = pickle.loads(Path(os.environ[_VARIABLE], "setup").read_bytes())
-    except (KeyError, OSError):  # The watch is over.
-        return
-    sys.dont_write_bytecode = True
-    guard, family = Guard(files), Family(files.scratch, first_process)
-    until_exit.enter_context(guard.installed())
-    until_exit.enter_context(family.passing_the_watch_on())
-
-    def intercept(_: str) -> None:
-        from maskspec.watching.session import WatchedRun
-
-        run = WatchedRun(guard, family)
-        until_exit.enter_context(run.interception.installed())
-
-    until_exit.enter_context(when_imported(["torch"], intercept))

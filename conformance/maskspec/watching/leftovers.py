@@ -35,7 +35,7 @@ def stop_past_its_except(attempt: int, top: CodeType) -> NoReturn:
 
 
 def busy_threads(older: Collection[threading.Thread]) -> list[str]:
-    """Wait for newer threads to finish, as a save in the background does. Names those that do not."""
+    """Wait for newer threads, such as a save in the background. Names those still running."""
 
     def is_busy(thread: threading.Thread) -> bool:
         frame = sys._current_frames().get(thread.ident or 0)

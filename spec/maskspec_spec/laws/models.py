@@ -297,7 +297,7 @@ def _shorter(case: ModelCase) -> list[int]:
 def prefix_equals_its_part(case: ModelCase) -> Iterator[Experiment]:
     """A prefix alone gives what it gives inside the longer run.
 
-    A table or a scale that depends on the length tells each step how many follow. Only this shows it.
+    A table or a scale that depends on the length tells each step how many follow.
     """
     batch = case.batch
     require(len(case.interface.pinned or ()) != 1, "one length is pinned")

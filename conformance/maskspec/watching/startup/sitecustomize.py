@@ -16,6 +16,6 @@ except ImportError:
     sys.modules[__name__] = _this
 
 with suppress(ImportError):  # Another environment, without maskspec, is an outside program.
-    from maskspec.watching.children import join_the_watch
+    from maskspec.watching.joining import join_the_watch
 
     join_the_watch()
