@@ -149,7 +149,7 @@ def model_case(pick: Pick, interface: Interface, longest: int, least_rows: int =
 
 
 def _of_one_value(interface: Interface, batch: Batch) -> Batch:
-    """Every step is the first, so all crowd into the same experts. Rising streams still rise."""
+    """Every step is the first, so all go to the same experts. Rising streams still rise."""
     values = {
         name: v if interface.streams[name].rising else np.broadcast_to(v[:1, :1], v.shape).copy()
         for name, v in batch.values.items()

@@ -53,7 +53,7 @@ def _later(stream: Stream, old: Array, fresh: Array, where: Bools, is_clock: boo
         gaps = np.where(fresh > old, unit, 0)  # The fresh values serve as coin flips.
     next_kept = np.minimum.accumulate(np.where(where, highest, old)[:, ::-1], axis=1)[:, ::-1]
     later = np.minimum(old + unit + np.cumsum(tail * gaps, axis=1), next_kept)
-    # A clock's other cells say which steps are one event, which an edit must not change.
+    # A clock's other cells say which steps are one event, which a perturbation must keep.
     return np.asarray(np.where(tail | (not is_clock), later, old), old.dtype)
 
 

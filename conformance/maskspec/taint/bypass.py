@@ -1,7 +1,7 @@
-"""Tracing round a module that the rules cannot follow, on the assumption that it is step-wise.
+"""Tracing round a module that the rules cannot follow, on the assumption that it is position-wise.
 
-A module is step-wise if each step of its output reads only that step of its input, as a block of
-experts does. A step is whatever the leading axes count, rows included.
+A module is position-wise if each step of its output reads only that step of its input, as a block
+of experts does. A step is whatever the leading axes count, rows included.
 """
 
 from collections.abc import Callable
