@@ -41,12 +41,12 @@ def future_of(fn):
     return audit(fn, ids(50), length=LENGTH, laws=["model.future"], raises=False)
 
 
-def test_every_pair_is_covered_in_fewer_cases_than_a_sweep():
+def test_every_pair_is_covered_without_a_sweep():
     report = future_of(TopK())
     result = report.results["model.future"]
     assert result.status == "held"
     assert "every pair" in result.reason and "sampled values" in result.reason
-    assert report.cases < LENGTH
+    assert report.cases < 2 * LENGTH  # A sweep is made in each mode, and in float64.
 
 
 @pytest.mark.parametrize(

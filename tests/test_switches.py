@@ -93,8 +93,10 @@ def test_in_half_precision(fault, switch):
 
 @pytest.mark.parametrize("fault", SLIPS)
 def test_a_faint_fault_in_long_rows(fault):
-    model = Switched(fault, lambda model: model.length > 256, size=1e-3 / 300)
-    model.size = 1e-3 if fault == "positions run on" else model.size
+    """Each is below what float32 rounding may explain, and clear of float64's floor."""
+    sizes = {"pads count as positions": 1e-5, "positions run on": 1e-3}
+    torch.manual_seed(0)
+    model = Switched(fault, lambda model: model.length > 256, sizes.get(fault, 1e-3 / 300))
     assert status_of(SLIPS[fault], model, None) == "failed"
 
 

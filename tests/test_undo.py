@@ -1,213 +1,25 @@
 """Whatever a script does to files is undone, and undoing destroys nothing."""
 
 import errno
-import logging
 import os
 import random
-import re
 import shutil
 import sqlite3
 import subprocess
+import sys
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
-from maskspec.undo.lifetime import files_put_back
-from maskspec.watching.guard import Guard, Refused
+from maskspec.undo.lifetime import undo_abandoned
+from maskspec.watching.guard import Refused
 from trees import tree, write_old
+from undoing import WRITERS, another_process, undone, write_with
 
 pytestmark = pytest.mark.usefixtures("project")
-
-
-@contextmanager
-def undone():
-    with files_put_back() as files, Guard(files).installed():
-        yield files
-
-
-def another_process(line):
-    subprocess.run(line, shell=True, check=True)
-
-
-def write_with(mode):
-    def write(path):
-        with open(path, mode) as file:
-            file.write("new")
-
-    return write
-
-
-def atomically(path):
-    descriptor, name = tempfile.mkstemp(dir=".")
-    os.close(descriptor)
-    torch.save(torch.ones(2), name)
-    os.replace(name, path)
-
-
-def through_a_descriptor(path):
-    folder = os.open(Path(path).parent, os.O_RDONLY)
-    file = os.open(Path(path).name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, dir_fd=folder)
-    os.ftruncate(file, 2)
-    os.fchmod(file, 0o600)
-    os.close(file), os.close(folder)
-
-
-def emptied_log(path):
-    with open(path, "a+") as file:
-        file.truncate(0)
-        np.arange(3).tofile(file)
-
-
-def mapped(path):
-    np.memmap(path, np.uint8, "r+" if os.path.exists(path) else "w+", shape=4)[:] = 7
-
-
-def with_safetensors(path):
-    pytest.importorskip("safetensors.torch").save_file({"w": torch.ones(2)}, path)
-
-
-def with_tokenizers(path):
-    tokenizers = pytest.importorskip("tokenizers")
-    tokenizers.Tokenizer(tokenizers.models.BPE()).save(path)
-
-
-def with_h5py(path):
-    for mode in "wa":
-        with pytest.importorskip("h5py").File(path, mode) as file:
-            file[mode] = np.arange(3)
-
-
-def with_pyarrow(module, write):
-    def run(path):
-        table = pytest.importorskip("pyarrow").table({"a": [1, 2]})
-        write(pytest.importorskip(f"pyarrow{module}"), table, path)
-
-    return run
-
-
-def closed(stream, data=b"new"):
-    with stream:
-        stream.write(data)
-
-
-WRITERS = {
-    "w": write_with("w"),
-    "a": write_with("a"),
-    "atomically": atomically,
-    "descriptors": through_a_descriptor,
-    "an emptied log": emptied_log,
-    "memmap": mapped,
-    "torch.save": lambda path: torch.save(torch.ones(2), path),
-    "torch.jit.save": lambda path: torch.jit.save(torch.jit.script(torch.nn.ReLU()), path),
-    "safetensors": with_safetensors,
-    "tokenizers": with_tokenizers,
-    "h5py": with_h5py,
-    "parquet": with_pyarrow(".parquet", lambda pq, table, path: pq.write_table(table, path)),
-    "feather": with_pyarrow(".feather", lambda pf, table, path: pf.write_feather(table, path)),
-    "csv": with_pyarrow(".csv", lambda csv, table, path: csv.write_csv(table, path)),
-    "CSVWriter": with_pyarrow(
-        ".csv", lambda csv, t, path: closed(csv.CSVWriter(path, t.schema), t)
-    ),
-    "orc": with_pyarrow(".orc", lambda orc, table, path: orc.write_table(table, path)),
-    "ipc": with_pyarrow(".ipc", lambda ipc, t, path: closed(ipc.new_file(path, t.schema), t)),
-    "OSFile": with_pyarrow("", lambda pa, _, path: closed(pa.OSFile(path, "wb"))),
-    "output_stream": with_pyarrow("", lambda pa, _, path: closed(pa.output_stream(path))),
-    "compressed": with_pyarrow("", lambda pa, _, p: closed(pa.CompressedOutputStream(p, "gzip"))),
-    "a subtree": with_pyarrow(
-        ".fs",
-        lambda fs, _, path: closed(
-            fs.SubTreeFileSystem(os.getcwd(), fs.LocalFileSystem()).open_output_stream(path)
-        ),
-    ),
-    "copy_files": with_pyarrow(".fs", lambda fs, _, p: fs.copy_files(__file__, os.path.abspath(p))),
-    "a shared storage": lambda path: torch.UntypedStorage.from_file(path, True, 4).fill_(7),
-    "file system": with_pyarrow(
-        ".fs", lambda fs, _, path: closed(fs.LocalFileSystem().open_output_stream(path))
-    ),
-}
-
-
-@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
-def test_each_way_of_writing_happens_and_is_undone(write, tmp_path):
-    write_old(tmp_path, "project/run/old", "elsewhere/old")
-    before = tree(tmp_path)
-    with undone() as files:
-        for path in ("run/old", "run/new", "../elsewhere/old"):
-            write(path)
-            assert not re.fullmatch(rb"(trained \S+\n)?", Path(path).read_bytes())
-    assert tree(tmp_path) == before
-    assert f"put back: run/old, {tmp_path}/elsewhere/old" in files.notes
-    assert not any("not put back" in note for note in files.notes)
-
-
-def test_a_writer_that_was_imported_before_is_covered_and_works_afterwards(project):
-    save_file = pytest.importorskip("safetensors.torch").save_file
-    with undone():
-        save_file({"w": torch.ones(2)}, "early")
-        kept_meanwhile = open
-    with kept_meanwhile("late", "w"):
-        assert os.listdir() == ["late"]
-
-
-def test_a_writer_that_renames_over_a_link_or_a_read_only_file(project):
-    write_old(project, "old", "locked")
-    os.symlink("old", "latest"), os.chmod("locked", 0o444)
-    before = tree(project)
-    with undone():
-        with_safetensors("latest"), with_safetensors("locked")
-    assert tree(project) == before
-
-
-def test_a_script_that_logs_everything(project):
-    write_old(project, "log", "config")
-    before, root = tree(project), logging.getLogger()
-    with undone(), ExitStack() as stack:
-        root.addHandler(handler := logging.FileHandler("log"))
-        stack.callback(root.removeHandler, handler), stack.callback(handler.close)
-        stack.callback(root.setLevel, root.level), root.setLevel(logging.DEBUG)
-        root.debug("starting"), write_with("w")("config"), write_with("w")("new")
-    assert tree(project) == before
-
-
-def test_a_script_cannot_remove_the_old_files_from_where_they_are_kept(project, monkeypatch):
-    monkeypatch.setenv("HOME", str(project))
-    write_old(project, "old")
-    before = tree(project)
-    with undone(), pytest.raises(Refused, match="where its old files are kept"):
-        os.remove("old")
-        for name in os.listdir():
-            shutil.rmtree(name, ignore_errors=True)
-    assert tree(project) == before
-
-
-def test_a_data_set_of_many_files(project):
-    dataset, pyarrow = pytest.importorskip("pyarrow.dataset"), pytest.importorskip("pyarrow")
-    table = pyarrow.table({"a": [1, 2], "b": [3, 4]})
-    write_old(project, "data/1/old")
-    before = tree(project)
-    with undone():
-        for folder in ("data", "new/data"):
-            options = {"partitioning": ["a"], "existing_data_behavior": "delete_matching"}
-            dataset.write_dataset(table, folder, format="parquet", **options)
-    assert tree(project) == before
-
-
-@pytest.mark.parametrize("mode", ["delete", "wal"])
-def test_a_database(mode, project):
-    def add_a_table(path, name):
-        database = sqlite3.connect(path)
-        database.executescript(f"pragma journal_mode={mode}; create table {name}(x)")
-        database.close()
-
-    add_a_table("old.db", "first")
-    before = tree(project)
-    with undone():
-        add_a_table("old.db", "second"), add_a_table("new.db", "second")
-    assert tree(project) == before
 
 
 CHANGES = [
@@ -394,4 +206,81 @@ def test_a_write_that_could_not_be_undone_does_not_happen(patched, shown, projec
         with pytest.raises(Refused, match=f"large.*{shown}"):
             write_with("r+")("large")
         write_with("a")("large"), write_with("w")("large")  # Neither needs a copy.
+    assert tree(project) == before
+
+
+def database_with_a_row(name, mode="delete"):
+    with closing(sqlite3.connect(name, isolation_level=None)) as database:
+        database.executescript(f"pragma journal_mode={mode}; create table t as select 1")
+
+
+def test_a_database_that_is_attached_or_copied_to(project):
+    database_with_a_row("other.db")
+    before = tree(project)
+    with undone(), closing(sqlite3.connect("new.db", isolation_level=None)) as database:
+        database.executescript("attach 'other.db' as o; delete from o.t; vacuum into 'copy.db'")
+        assert Path("copy.db").exists()
+    assert tree(project) == before
+
+
+def test_a_handle_that_outlives_the_watch_cannot_harm_the_old_file(project):
+    database_with_a_row("old.db", "wal")
+    write_old(project, "array")
+    before = tree(project)
+    with undone() as files:
+        database = sqlite3.connect("old.db", isolation_level=None)
+        database.execute("delete from t")
+        array = np.memmap("array", np.uint8, "r+")
+    array[:] = 0
+    array.flush()
+    database.close()
+    assert tree(project) == before
+    assert any("left open" in note and "array" in note for note in files.notes)
+
+
+def test_the_file_that_takes_the_report_comes_back_if_the_script_removes_it(project):
+    os.mkdir("out")
+    with open("out/log", "w") as log, ExitStack() as stack:
+        stack.callback(os.dup2, os.dup(1), 1)
+        os.dup2(log.fileno(), 1)
+        with undone():
+            shutil.rmtree("out")
+        os.write(1, b"the report")
+    assert Path("out/log").read_text() == "the report"
+
+
+def test_an_unseen_change_behind_a_link_to_a_folder_is_named(project, tmp_path):
+    write_old(tmp_path, "disk/old")
+    os.symlink(tmp_path / "disk", "out")
+    with undone() as files:
+        another_process("echo new > out/old")
+    assert any("not put back" in note and "disk/old" in note for note in files.notes)
+
+
+def test_an_old_file_is_not_listed_as_removed(project):
+    write_old(project, "run/old")
+    with undone() as files:
+        os.rename("run", "earlier")
+        os.mkdir("run")
+        Path("run/old").write_text("new")
+    assert not any("removed" in note for note in files.notes)
+
+
+def test_undo_after_a_kill_in_the_middle_of_a_write(project):
+    write_old(project, "old")
+    before = tree(project)
+    script = """
+import os, time
+from maskspec.undo.lifetime import files_put_back
+from maskspec.watching.guard import Guard
+with files_put_back() as files, Guard(files).installed():
+    file = open("old", "wb", buffering=0)
+    time.sleep(0.5)
+    file.write(b"half")
+    time.sleep(0.3)
+    os.kill(os.getpid(), 9)
+"""
+    subprocess.run([sys.executable, "-c", script])
+    [folder] = Path.home().glob(".maskspec-undo-*")
+    assert undo_abandoned(folder) == (["put back: old"], True)
     assert tree(project) == before

@@ -27,6 +27,7 @@ MOST_ROWS = 17
 """Past the usual sizes of a micro-batch."""
 _PADS = ((0, 1 / 3), (1 / 4, 0), (1 / 6, 1 / 12))
 """For each row, the share of its steps that are pads on the left and on the right."""
+_PADS_OF_ONE_ROW = ((1 / 4, 1 / 12),)
 
 
 def axis_lengths(interface: Interface, length: int) -> dict[str, int]:
@@ -183,7 +184,7 @@ def rows_at(length: int) -> int:
 
 
 def _pads(interface: Interface, rows: int, length: int, prefix: str) -> Edge:
-    shares = _PADS[-1:] if rows == 1 else _PADS
+    shares = _PADS_OF_ONE_ROW if rows == 1 else _PADS
     counts = [[int(np.ceil(share * (length - 1))) for share in row] for row in shares]
     left, right = zip(*counts, strict=True)
     pads: dict[str, object] = {"left": left, "right": right}

@@ -179,7 +179,7 @@ def _check_router(
     so perturbations would miss it.
     """
     steps = np.arange(call.steps)
-    tracer = Tracer(FIRST_INPUT + call.steps, memo)
+    tracer = Tracer(FIRST_INPUT + call.steps, memo, ignores_reads=True)
     subject.make_ready(variant)
     arguments = [each.clone() if type(each) is Tensor else each for each in call.arguments]
     for place in call.by_step:

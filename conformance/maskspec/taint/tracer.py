@@ -66,7 +66,11 @@ def traceable_kernels() -> Iterator[None]:
 
 
 class Tracer:
-    """Labels go up to `top`. Traces that share a `memo` run each rule once for the same case."""
+    """Labels go up to `top`. Traces that share a `memo` run each rule once for the same case.
+
+    With `ignores_reads` it goes on where Python reads a value. It can then find a dependence, and
+    never rule one out.
+    """
 
     def __init__(
         self,
@@ -74,7 +78,9 @@ class Tracer:
         memo: Memo[Labelled],
         *,
         at_these_values: bool = False,
+        ignores_reads: bool = False,
     ) -> None:
+        self._ignores_reads = ignores_reads
         self.shadows = Shadows(top + 1, at_these_values)
         self.bypassed_calls: list[ModuleCall] = []
         self.selections: list[tuple[Array, Array]] = []
@@ -203,7 +209,7 @@ class Tracer:
             leaving = list(filter(_holds_objects, parts))
         elif name in _READ_INDEX_TENSORS:
             leaving = [*args[1:], *kwargs.values()]
-        is_watched = leaving and not (self._busy or self._bypass)
+        is_watched = leaving and not (self._busy or self._bypass or self._ignores_reads)
         if is_watched and self._unobserved(name, self._varies, leaving):
             raise self._abstain(name, "a value of the input or the weights reaches Python")
         if name in _EXPOSE_MEMORY and not self._busy:
@@ -233,7 +239,7 @@ class Tracer:
             self.selections.append(self.interval(scores, scores.ndim - 1))
 
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._busy:
+        if self._busy or (self._ignores_reads and torch.Tag.data_dependent_output in func.tags):
             return func(*args, **kwargs)
         call = Dispatched(func, args, kwargs)
         if call.operator.name in _SELECTIONS and not self._bypass:

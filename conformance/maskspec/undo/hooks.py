@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any
-from urllib.parse import parse_qs, unquote, urlsplit
 from weakref import WeakSet
 
 from maskspec.runtime.audit_events import listening
 from maskspec.runtime.patching import replaced_everywhere
+from maskspec.undo.databases import databases_recorded
 from maskspec.undo.native_writers import native_writers_recorded
 from maskspec.undo.paths import is_ours, resolved
 from maskspec.undo.recorder import Recorder, Write, Writing
@@ -45,7 +45,6 @@ def changes_recorded(recorder: Recorder) -> Iterator[None]:
         "os.chmod": hooks.setting_attributes,
         "os.chown": hooks.setting_attributes,
         "os.utime": hooks.setting_attributes,
-        "sqlite3.connect": hooks.connecting,
         "subprocess.Popen": lambda *_: recorder.record_finished_writes(),
         "os.system": lambda *_: recorder.record_finished_writes(),
     }
@@ -58,7 +57,12 @@ def changes_recorded(recorder: Recorder) -> Iterator[None]:
     for old, new in replacements:  # shutil asks what each function supports.
         for known in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             known.update([new] if old in known else [])
-    with listening(events), replaced_everywhere(replacements), native_writers_recorded(recorder):
+    with (
+        listening(events),
+        replaced_everywhere(replacements),
+        native_writers_recorded(recorder),
+        databases_recorded(recorder),
+    ):
         try:
             yield
         finally:
@@ -107,24 +111,6 @@ class _Hooks:
         with self._recorder.as_one_change():
             for each in {resolved(path, arguments[-1], follow) for follow in (True, False)}:
                 self._recorder.before_attributes(each)
-
-    def connecting(self, database: Any) -> None:
-        """SQLite writes in place, and keeps side files beside the database."""
-        name = os.fsdecode(database)
-        if name.startswith("file:"):
-            address = urlsplit(name)
-            options = parse_qs(address.query)
-            is_written = options.get("mode", ["rwc"])[0].startswith("rw")
-            name = unquote(address.path) if is_written and "immutable" not in options else ""
-        if name in ("", ":memory:"):
-            return
-        recorder, path = self._recorder, resolved(name)
-        recorder.record_finished_writes()
-        with recorder.as_one_change():
-            if main := recorder.before_write(path, "in place"):
-                for suffix in ("-journal", "-wal", "-shm"):
-                    if side := recorder.before_write(path + suffix, "in place"):
-                        side.lasts_while_open = main.change
 
     def following_files(self, plain_open: Callable[..., Any]) -> Callable[..., Any]:
         """No audit event tells when a file is closed, and so how the script has left it."""

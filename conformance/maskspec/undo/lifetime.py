@@ -20,8 +20,17 @@ import psutil
 from maskspec.reporting.text import printable
 from maskspec.runtime.signals import ending_signals_raised, signals_handled_by
 from maskspec.undo import notes
+from maskspec.undo.heartbeat import heartbeat, times_of_death
 from maskspec.undo.journal import Journal
-from maskspec.undo.paths import UNDO_PREFIX, is_cached, is_ours, is_within, listing, state_of
+from maskspec.undo.paths import (
+    UNDO_PREFIX,
+    is_cached,
+    is_ours,
+    is_within,
+    listing,
+    open_for_writing,
+    state_of,
+)
 from maskspec.undo.restore import Restored, restore
 from maskspec.undo.scan import Scan, differences, scan
 from maskspec_spec.errors import SetupError
@@ -34,7 +43,7 @@ class UndoSession:
     journal_folder: str
     working_folder: str
     outputs: list[tuple[int, int]]
-    """The device and inode of standard output and error, which are never touched."""
+    """The device and inode of standard output and error, whose contents are never undone."""
     scratch: str
     """A folder that lasts as long as the journal, and is this session's alone."""
     notes: list[str] = field(default_factory=list)
@@ -57,14 +66,14 @@ def files_put_back() -> Iterator[UndoSession]:
     except OSError as error:
         raise SetupError(f"the script's changes to files could not be undone: {error}") from error
     session = UndoSession(journal.folder, working_folder, _outputs(), scratch)
-    is_finished = False
+    is_finished, open_before = False, open_for_writing()
     try:
-        with ending_signals_raised() as caught:
+        with ending_signals_raised() as caught, heartbeat(scratch):
             yield session
         is_finished = True
     finally:
         with signals_handled_by(signal.SIG_IGN):
-            restored = _leave(journal, scratch)
+            restored = _leave(journal, scratch, open_for_writing() - open_before)
             session.notes = [*_notes(restored, before, session), *earlier]
         if not is_finished and restored:  # There will be no report to say so.
             with suppress(OSError):
@@ -82,11 +91,11 @@ def undo_abandoned(folder: Path) -> tuple[list[str], bool]:
     if _members(journal):
         raise SetupError(f"the watch that owns {folder} is still running")
     with signals_handled_by(signal.SIG_IGN), journal.locked():
-        last_sign_of_life = os.stat(journal.file).st_mtime_ns
+        killed_by = max([os.stat(journal.file).st_mtime_ns, *times_of_death(journal.folder)])
         for change in journal.changes.values():
             # What was being written at the kill may have been written again since, by a real run.
             state = state_of(change.now)
-            if change.writers and state and state.is_file and state.modified > last_sign_of_life:
+            if change.writers and state and state.is_file and state.modified > killed_by:
                 change.writers.clear()
                 change.left = "unknown"
         restored = restore(journal)
@@ -169,7 +178,7 @@ def _abandoned() -> list[Journal]:
     return found
 
 
-def _leave(journal: Journal, scratch: str) -> Restored | None:
+def _leave(journal: Journal, scratch: str, left_open: set[str]) -> Restored | None:
     """The last member to leave undoes the changes. That is the first rank, which reports."""
     if os.environ.get("LOCAL_RANK", os.environ.get("RANK")) == "0":
         _wait_until(lambda: len(_members(journal)) <= 1)
@@ -177,7 +186,7 @@ def _leave(journal: Journal, scratch: str) -> Restored | None:
     with journal.locked():
         shutil.rmtree(scratch, ignore_errors=True)
         if not _members(journal):
-            restored = restore(journal)
+            restored = restore(journal, left_open)
             _remove_if_spent(journal)
             return restored
     _wait_until(lambda: not journal.exists)

@@ -42,7 +42,8 @@ class Entry:
 
 _MODES: dict[object, Effect] = {
     **dict.fromkeys(["w", "wb", "w-", "x"], "replace"),
-    **dict.fromkeys(["a", "ab", "r+", "r+b", "rb+", True], "in place"),
+    **dict.fromkeys(["a", "ab", "r+", "r+b", "rb+"], "in place"),
+    True: "lasting",  # torch's shared mappings, which keep no descriptor open.
 }
 _VOCABULARIES = ("*vocab.*", "*merges.txt", "*unigram.json")
 _SELF = (0, "self")

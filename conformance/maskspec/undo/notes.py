@@ -19,6 +19,9 @@ def of_restoring(restored: Restored, working_folder: str) -> list[str]:
         )
     if restored.cached:
         notes.append(f"new in a cache, and left there: {_names(restored.cached, working_folder)}")
+    if restored.detached:
+        names = _names(restored.detached, working_folder)
+        notes.append(f"left open by the script, and to be opened anew before use: {names}")
     return notes + [
         f"not put back: {shown(path, working_folder)}: {reason}"
         for path, reason in sorted(restored.problems.items())

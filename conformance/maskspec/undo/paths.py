@@ -7,6 +7,8 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+import psutil
+
 OWN_PREFIX = ".maskspec-"
 """Starts the name of each folder that maskspec makes for itself. Nothing in one is undone."""
 UNDO_PREFIX, WORKER_PREFIX = f"{OWN_PREFIX}undo-", f"{OWN_PREFIX}worker-"
@@ -75,6 +77,11 @@ def listing(folder: str) -> str:
     with suppress(OSError):
         names = sorted(name for name in os.listdir(folder) if not name.startswith(OWN_PREFIX))
     return sha256(os.fsencode("/".join(names))).hexdigest()
+
+
+def open_for_writing() -> set[str]:
+    """By this process."""
+    return {each.path for each in psutil.Process().open_files() if getattr(each, "mode", "") != "r"}
 
 
 def is_ours(path: str) -> bool:

@@ -12,10 +12,17 @@ from pathlib import Path
 from typing import Literal, NoReturn
 from uuid import uuid4
 
-import psutil
-
 from maskspec.undo.journal import Change, Journal
-from maskspec.undo.paths import UNDO_PREFIX, State, is_cached, is_ours, listing, shown, state_of
+from maskspec.undo.paths import (
+    UNDO_PREFIX,
+    State,
+    is_cached,
+    is_ours,
+    listing,
+    open_for_writing,
+    shown,
+    state_of,
+)
 
 LARGEST_COPY = 4 * 2**30
 
@@ -46,7 +53,7 @@ class Recorder:
     ) -> None:
         self.journal, self._working_folder, self._refuse = journal, working_folder, refuse
         self._outputs = outputs
-        """The device and inode of standard output and error."""
+        """The device and inode of standard output and error, whose contents are never undone."""
         self._writings: dict[int, set[Writing]] = {}
         self._busy_threads: list[threading.Thread] = []
 
@@ -59,6 +66,8 @@ class Recorder:
         with self._changing(path) as is_undone:
             state = state_of(path)
             if not is_undone or (state and not (state.is_file and os.access(path, os.W_OK))):
+                return None
+            if state and (state.device, state.inode) in self._outputs:
                 return None
             return self._begin(self._protected(path, state, how))
 
@@ -86,7 +95,7 @@ class Recorder:
             return self._begin(current or self._noted(earlier.now, state))
 
     def before_lasting_writes(self, path: str) -> None:
-        """To a file that is opened anew for each of them, so that no end can be seen."""
+        """To a file that is not held open between them, so that no end can be seen."""
         if writing := self.before_write(path, "in place"):
             self._unfinished.discard(writing)
 
@@ -98,7 +107,8 @@ class Recorder:
 
     def before_attributes(self, path: str) -> None:
         with self._changing(path) as is_undone:
-            if is_undone and (state := state_of(path)):
+            state = state_of(path)
+            if is_undone and state and (state.device, state.inode) not in self._outputs:
                 current = self._current(path, state)
                 is_covered = current and (state.is_folder or _covers(current, state, "append"))
                 self._begin(current if current and is_covered else self._noted(path, state))
@@ -143,7 +153,7 @@ class Recorder:
             return
         with suppress(OSError), self.journal.locked():
             paths = {each: (each.lasts_while_open or each.change).now for each in begun}
-            still_open = _open_for_writing() if any(map(os.path.isfile, paths.values())) else ()
+            still_open = open_for_writing() if any(map(os.path.isfile, paths.values())) else ()
             for each in begun:
                 if paths[each] not in still_open:
                     self.finish(each)
@@ -208,8 +218,7 @@ class Recorder:
             return False
         if (state := state_of(path)) is None:
             return os.path.isdir(os.path.dirname(path))
-        is_output = (state.device, state.inode) in self._outputs
-        return not is_output and (state.is_file or state.is_folder or state.is_link)
+        return state.is_file or state.is_folder or state.is_link
 
     def _protected(self, path: str, state: State | None, how: Write) -> Change:
         if state is None:
@@ -350,7 +359,3 @@ def _up_to_the_mount(folder: str) -> tuple[str, ...]:
 
 def _new_name(store: str, path: str) -> str:
     return os.path.join(store, f"{uuid4().hex[:12]}-{os.path.basename(path)[-50:]}")
-
-
-def _open_for_writing() -> set[str]:
-    return {each.path for each in psutil.Process().open_files() if getattr(each, "mode", "") != "r"}

@@ -4,6 +4,7 @@ import filecmp
 import os
 import shutil
 import stat
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -28,6 +29,10 @@ class Restored:
     second_versions: set[str] = field(default_factory=set)
     remade: set[str] = field(default_factory=set)
     """Folders that were gone, and that something had to go back into."""
+    left_open: Collection[str] = ()
+    """Opened by the script in this very process, which may still write through them."""
+    detached: set[str] = field(default_factory=set)
+    """Those of them whose name no longer leads to what is open."""
     open_elsewhere: set[str] | None = None
 
 
@@ -35,8 +40,8 @@ class _NotUndone(Exception):
     """Gives the reason."""
 
 
-def restore(journal: Journal) -> Restored:
-    restored = Restored()
+def restore(journal: Journal, left_open: Collection[str] = ()) -> Restored:
+    restored = Restored(left_open=left_open)
     for change in reversed([each for each in journal.changes.values() if not each.is_undone]):
         if change.stays and change.path not in restored.remade:
             restored.cached.add(change.now)
@@ -55,7 +60,8 @@ def restore(journal: Journal) -> Restored:
             with suppress(OSError):
                 journal.mark_undone(change)
     restored.put_back = set(filter(os.path.lexists, restored.put_back - restored.problems.keys()))
-    restored.removed -= restored.put_back
+    restored.detached |= restored.removed.intersection(left_open)
+    restored.removed = {path for path in restored.removed if not os.path.lexists(path)}
     return restored
 
 
@@ -190,9 +196,23 @@ def _restore_file(change: Change, before: State, state: State | None, restored: 
             os.truncate(path, before.size)
     if not is_same or (state and state.mode != before.mode):
         restored.put_back.add(path)
-    _restore_attributes(path, before, with_times=not is_same)
+    is_detached = bool(copy) and path in restored.left_open
+    if is_detached:
+        _replace_by_a_new_file(path, copy)
+        restored.detached.add(path)
+    _restore_attributes(path, before, with_times=is_detached or not is_same)
     if copy:
         os.unlink(copy)
+
+
+def _replace_by_a_new_file(path: str, contents: str) -> None:
+    """Else a handle that is closed later, as HDF5's or SQLite's, would write into the old one."""
+    folder = os.path.dirname(path)
+    before = os.stat(folder)
+    os.unlink(path)
+    shutil.copyfile(contents, path)
+    with suppress(OSError):
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def _restore_attributes(path: str, before: State, with_times: bool) -> None:

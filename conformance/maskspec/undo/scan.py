@@ -23,6 +23,8 @@ def scan(top: str) -> Scan:
     waiting, room, is_whole = deque([top]), MOST_ENTRIES, True
     while waiting:
         folder = waiting.popleft()
+        if folder in folders:
+            continue
         try:
             entries = [each for each in os.scandir(folder) if not each.name.startswith(OWN_PREFIX)]
         except OSError:
@@ -40,6 +42,8 @@ def scan(top: str) -> Scan:
                     waiting.append(entry.path)
                 elif entry.is_symlink() or entry.is_file():
                     folders[folder][entry.path] += (status.st_size, status.st_mtime_ns)
+                if entry.is_symlink() and entry.is_dir():  # Outputs often lie on another disk.
+                    waiting.append(os.path.realpath(entry.path))
     return Scan(folders, is_whole)
 
 
