@@ -41,7 +41,8 @@ def lint(session):
 
 @nox.session
 def types(session):
-    install(session, "types")
+    # mypy reads torch and never runs it, so compiling it would be wasted.
+    session.install("--no-compile", TORCH, "-e", ".[test]", *group("types"))
     session.run("mypy")
 
 

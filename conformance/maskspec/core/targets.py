@@ -144,7 +144,7 @@ def signature_of(fn: Callable[..., object]) -> inspect.Signature | None:
     torch = sys.modules.get("torch")
     try:
         is_module = torch is not None and isinstance(fn, torch.nn.Module)
-        signature = read_signature(fn.forward if is_module else fn)
+        signature = read_signature(getattr(fn, "forward") if is_module else fn)  # noqa: B009
     except ValueError:
         return None
     bound = fn.keywords if isinstance(fn, partial) else {}
