@@ -284,3 +284,16 @@ with files_put_back() as files, Guard(files).installed():
     [folder] = Path.home().glob(".maskspec-undo-*")
     assert undo_abandoned(folder) == (["put back: old"], True)
     assert tree(project) == before
+
+
+def test_a_file_that_the_caller_has_open_is_not_changed_under_its_handle(project):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File("held.h5", "w") as held:
+        held["old"] = np.arange(3)
+        held.flush()
+        with undone() as files, h5py.File("held.h5", "a") as again:
+            again["new"] = np.ones(5000)
+            again.flush()
+    with h5py.File("held.h5") as reopened:
+        assert reopened["old"][:].tolist() == [0, 1, 2]
+    assert any("not put back" in note and "held.h5" in note for note in files.notes)

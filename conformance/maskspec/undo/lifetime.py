@@ -44,6 +44,8 @@ class UndoSession:
     working_folder: str
     outputs: list[tuple[int, int]]
     """The device and inode of standard output and error, whose contents are never undone."""
+    open_before: set[str]
+    """The files that the caller already had open for writing."""
     scratch: str
     """A folder that lasts as long as the journal, and is this session's alone."""
     notes: list[str] = field(default_factory=list)
@@ -65,15 +67,15 @@ def files_put_back() -> Iterator[UndoSession]:
         journal, scratch = _joined()
     except OSError as error:
         raise SetupError(f"the script's changes to files could not be undone: {error}") from error
-    session = UndoSession(journal.folder, working_folder, _outputs(), scratch)
-    is_finished, open_before = False, open_for_writing()
+    session = UndoSession(journal.folder, working_folder, _outputs(), open_for_writing(), scratch)
+    is_finished = False
     try:
         with ending_signals_raised() as caught, heartbeat(scratch):
             yield session
         is_finished = True
     finally:
         with signals_handled_by(signal.SIG_IGN):
-            restored = _leave(journal, scratch, open_for_writing() - open_before)
+            restored = _leave(journal, scratch, open_for_writing() - session.open_before)
             session.notes = [*_notes(restored, before, session), *earlier]
         if not is_finished and restored:  # There will be no report to say so.
             with suppress(OSError):

@@ -49,8 +49,10 @@ class Recorder:
         journal: Journal,
         working_folder: str,
         outputs: Collection[tuple[int, int]],
+        open_before: Collection[str],
         refuse: Callable[[str], NoReturn],
     ) -> None:
+        self._open_before = open_before
         self.journal, self._working_folder, self._refuse = journal, working_folder, refuse
         self._outputs = outputs
         """The device and inode of standard output and error, whose contents are never undone."""
@@ -68,6 +70,9 @@ class Recorder:
             if not is_undone or (state and not (state.is_file and os.access(path, os.W_OK))):
                 return None
             if state and (state.device, state.inode) in self._outputs:
+                return None
+            # A copy would drop this process's locks on it, and an undo would betray that handle.
+            if how == "in place" and path in self._open_before:
                 return None
             return self._begin(self._protected(path, state, how))
 

@@ -59,7 +59,11 @@ class Guard:
     def __init__(self, files: UndoSession) -> None:
         self._scratch = Path(files.scratch)
         self._recorder = Recorder(
-            Journal(files.journal_folder), files.working_folder, files.outputs, self._refuse_write
+            Journal(files.journal_folder),
+            files.working_folder,
+            files.outputs,
+            files.open_before,
+            self._refuse_write,
         )
         self._connections: WeakSet[socket.socket] = WeakSet()
 
