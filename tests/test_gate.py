@@ -107,3 +107,14 @@ def test_a_recipe_turns_red_with_the_bug(python, tmp_path, monkeypatch, request,
     masks.write_text(masks.read_text().replace("triu(1)", "triu(2)"))
     red = python("-m", *recipe.split())
     assert (red.returncode, "make_mask(size=2)" in red.stdout) == (1, True)
+
+
+def test_a_file_that_a_watch_could_not_put_back_is_named(gate, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    train = "lambda: (os.system('echo > unseen.txt'), language_model()())"
+    done = gate(
+        ["from training_runs import language_model", f"test_it = maskspec.watch_tests({train})"]
+    )
+    assert done.returncode == 0
+    for text in (done.stdout, (tmp_path / "out.xml").read_text()):
+        assert "not put back: new" in text and "unseen.txt" in text

@@ -297,3 +297,19 @@ def test_a_file_that_the_caller_has_open_is_not_changed_under_its_handle(project
     with h5py.File("held.h5") as reopened:
         assert reopened["old"][:].tolist() == [0, 1, 2]
     assert any("not put back" in note and "held.h5" in note for note in files.notes)
+
+
+def test_the_next_run_says_where_a_killed_script_has_moved_a_file(project):
+    write_old(project, "last.pt")
+    script = """
+import os
+from maskspec.undo.lifetime import files_put_back
+from maskspec.watching.guard import Guard
+with files_put_back() as files, Guard(files).installed():
+    os.replace("last.pt", "previous.pt")
+    os.kill(os.getpid(), 9)
+"""
+    subprocess.run([sys.executable, "-c", script])
+    with undone() as files:
+        pass
+    assert "the old last.pt is previous.pt" in files.notes[-1]

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import sqlite3
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -95,3 +95,20 @@ def test_a_database(mode, project):
     with undone():
         add_a_table("old.db", "second"), add_a_table("new.db", "second")
     assert tree(project) == before
+
+
+def test_a_database_that_the_caller_has_open_keeps_its_commits():
+    with closing(sqlite3.connect("held.db", isolation_level=None)) as held:
+        held.executescript("pragma journal_mode=wal; create table t as select 1")
+        with undone(), closing(sqlite3.connect("held.db")) as again:
+            assert again.execute("select * from t").fetchall() == [(1,)]
+        held.execute("insert into t values (2)")
+    with closing(sqlite3.connect("held.db")) as reopened:
+        assert reopened.execute("select * from t").fetchall() == [(1,), (2,)]
+
+
+def test_a_log_that_is_left_open_is_named(project):
+    write_old(project, "log")
+    with ExitStack() as stack, undone() as files:
+        stack.enter_context(open("log", "a")).write("new")
+    assert any(note.startswith("left open") and "log" in note for note in files.notes)

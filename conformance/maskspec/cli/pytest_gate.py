@@ -14,6 +14,7 @@ from maskspec.core.keywords import CheckOptions, ContractName
 from maskspec.core.request import selected_laws
 from maskspec.reporting.report import Report
 from maskspec.reporting.text import failure_lines, printable
+from maskspec.undo.notes import needs_attention
 from maskspec.watching.watch import watch
 from maskspec_spec.contracts import contract_named
 from maskspec_spec.errors import SetupError
@@ -68,6 +69,9 @@ def _tests(
                 report = _once(request, lambda: run(**given | {"raises": False}))
         except SetupError as error:
             raise pytest.fail.Exception(printable(f"SetupError: {error}"), pytrace=False) from None
+        if law == laws[0]:  # These reach JUnit's file, and the plugin's summary.
+            warnings = filter(needs_attention, report.notes)
+            request.node.user_properties += [("maskspec", printable(note)) for note in warnings]
         _conclude(report, law, laws)
 
     static = staticmethod(test)  # So that it can stand in a test class too.

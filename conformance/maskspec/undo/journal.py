@@ -55,6 +55,10 @@ class Change:
     def holds_an_old_file(self) -> bool:
         return self.kind in ("set aside", "copied") and os.path.lexists(self.other)
 
+    @property
+    def renames_an_old_file(self) -> bool:
+        return self.kind == "moved" and (self.moves is None or self.moves.kind != "made")
+
     def is_as_left(self, state: State | None) -> bool:
         """False if someone other than the script has changed it."""
         if self.writers:
@@ -162,7 +166,7 @@ class Journal:
         elif change.kind == "moved":
             self.latest.pop(change.path, None)
             change.moves = self.latest.get(change.other)
-            if change.moves is None or change.moves.kind != "made":
+            if change.renames_an_old_file:
                 self.vacated.add(change.other)
             self._move(change, change.other, change.path)
         else:

@@ -7,6 +7,13 @@ from maskspec.undo.paths import shown
 from maskspec.undo.restore import Restored
 
 _MOST_NAMES = 8
+_NOT_PUT_BACK, _LEFT_OPEN = "not put back", "left open by the script"
+_ABANDONED = "an earlier watch did not put its files back"
+
+
+def needs_attention(note: str) -> bool:
+    """Whether it says that a file may not be as it was."""
+    return note.startswith((_NOT_PUT_BACK, _LEFT_OPEN, _ABANDONED))
 
 
 def of_restoring(restored: Restored, working_folder: str) -> list[str]:
@@ -19,11 +26,11 @@ def of_restoring(restored: Restored, working_folder: str) -> list[str]:
         )
     if restored.cached:
         notes.append(f"new in a cache, and left there: {_names(restored.cached, working_folder)}")
-    if restored.detached:
-        names = _names(restored.detached, working_folder)
-        notes.append(f"left open by the script, and to be opened anew before use: {names}")
+    if restored.left_open:
+        names = _names(restored.left_open, working_folder)
+        notes.append(f"{_LEFT_OPEN}, and to be opened anew before use: {names}")
     return notes + [
-        f"not put back: {shown(path, working_folder)}: {reason}"
+        f"{_NOT_PUT_BACK}: {shown(path, working_folder)}: {reason}"
         for path, reason in sorted(restored.problems.items())
     ]
 
@@ -35,7 +42,7 @@ def of_scanning(
     for how in ("changed", "gone", "new"):
         if paths := sorted(shown(p, working_folder) for p, h in unexplained.items() if h == how):
             cause = "by another program, by native code or through a file that was already open"
-            notes.append(f"not put back: {how}, {cause}: {', '.join(paths)}")
+            notes.append(f"{_NOT_PUT_BACK}: {how}, {cause}: {', '.join(paths)}")
     if not is_whole:
         notes.append("the working folder is too large or unreadable, and only a part was compared")
     elif is_unchanged:
@@ -49,13 +56,15 @@ def of_an_abandoned(journal: Journal, working_folder: str, hosts: Collection[str
         for change in journal.changes.values()
         if change.holds_an_old_file
     ]
+    kept += [
+        f"{shown(change.other, working_folder)} is {shown(change.path, working_folder)}"
+        for change in journal.changes.values()
+        if change.renames_an_old_file and not change.is_undone
+    ]
     more = f", and {len(kept) - _MOST_NAMES} more" if len(kept) > _MOST_NAMES else ""
     old = f"the old {', the old '.join(kept[:_MOST_NAMES])}{more}; " if kept else ""
     unless = f", unless it is still running on {', '.join(hosts)}" if hosts else ""
-    return (
-        f"an earlier watch did not put its files back{unless}: {old}"
-        f"run `maskspec undo {journal.folder}`, or delete that folder"
-    )
+    return f"{_ABANDONED}{unless}: {old}run `maskspec undo {journal.folder}`, or delete that folder"
 
 
 def _names(paths: Collection[str], working_folder: str) -> str:

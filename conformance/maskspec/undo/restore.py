@@ -31,8 +31,6 @@ class Restored:
     """Folders that were gone, and that something had to go back into."""
     left_open: Collection[str] = ()
     """Opened by the script in this very process, which may still write through them."""
-    detached: set[str] = field(default_factory=set)
-    """Those of them whose name no longer leads to what is open."""
     open_elsewhere: set[str] | None = None
 
 
@@ -60,7 +58,7 @@ def restore(journal: Journal, left_open: Collection[str] = ()) -> Restored:
             with suppress(OSError):
                 journal.mark_undone(change)
     restored.put_back = set(filter(os.path.lexists, restored.put_back - restored.problems.keys()))
-    restored.detached |= restored.removed.intersection(left_open)
+    restored.left_open = {change.now for change in journal.changes.values()} & {*left_open}
     restored.removed = {path for path in restored.removed if not os.path.lexists(path)}
     return restored
 
@@ -199,7 +197,6 @@ def _restore_file(change: Change, before: State, state: State | None, restored: 
     is_detached = bool(copy) and path in restored.left_open
     if is_detached:
         _replace_by_a_new_file(path, copy)
-        restored.detached.add(path)
     _restore_attributes(path, before, with_times=is_detached or not is_same)
     if copy:
         os.unlink(copy)
