@@ -111,32 +111,28 @@ EXTREME = 1e12
 """A proof assumes scores below this. A larger constant may bring a row down to HIDING."""
 
 
-def largest_misfit(features: int) -> float:
-    """How far a gradient may be from `weight * (softmax - onehot)`, and be read as that.
-
-    Capped, scaled or smoothed logits are far from it, yet with many classes no other loss comes
-    near. With few, any gradient does.
-    """
-    return 0.5 if features >= 16 else 0.05
-
-
-def weight_error(misfit: float) -> float:
-    """How far the mean weight of a row or a micro-batch may be misread, given a typical misfit."""
-    return min(max(2 * misfit, 0.002), 0.1)
-
-
-SUM_OF_PROBABILITIES = 0.01
-"""A softmax in bfloat16 sums to 1 this nearly."""
-SURE_MISFIT = 0.02
-"""A head that explains the gradient this well is the one that the loss used."""
+FITTING_GRADIENT = 0.85
+"""The cosine at which a fused loss's gradient is that of cross-entropy, with capped logits too."""
 EQUAL_WEIGHTS = 0.02
-"""Read as binary cross-entropy, weights this close are equal. A regression's are not."""
+"""Targets' weights this close are equal. In half precision they are no closer."""
+SURE_MOVEMENT = 1e-3
+"""A prediction that moves by this share of its size in float32 is not moved by rounding."""
 MATCHING = 0.9
-"""An input holds the targets if it has this share. Some rows end in a target of their own."""
+"""A relation that holds for this share of a neighbouring step's cells is a rule of the data."""
 HALF_MATCHING = 0.5
-"""A masked language model leaves fewer of its targets in its input than this."""
+"""An input holds the targets if this share of its own values, word dropout aside, equal them."""
+RARELY_EQUAL = 0.3
+"""Values that are equal more often than this by chance must match without exception."""
+UP_TO_SCALE = 1e-3
+"""A line fits a rescaled copy within this share of its spread, and a price's last value does not."""
 CHANCE_OF_A_MATCH = 1e-4
-"""About a hundred inputs and offsets are tried, so one match must be this unlikely by chance."""
+"""A few inputs and offsets are usual, so a match at one of them must be this unlikely by chance."""
+CHANCE_OF_A_LIKELY_MATCH = 1e-2
+"""A match this unlikely is no ground for a failure, but too much of one for a pass."""
+CHANCE_OF_A_GIVEAWAY = 1e-9
+"""Thousands of features, offsets and relations may be tried."""
+CHANCE_OF_A_RUN = 1e-5
+"""Constant runs at the ends of rows are pads if they are this unlikely by chance."""
 CHANCE_OF_A_WRAP = 1e-3
 """The last targets must be this unlikely to equal their rows' first tokens by chance."""
 PADLIKE_RUN = 3

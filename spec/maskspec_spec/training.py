@@ -1,73 +1,180 @@
-"""What the laws of a training step speak of: micro-batches, and the updates that they add up to."""
+"""What a script's step scored, and what it was given, as the laws of training see it.
+
+A term's targets form a grid of rows and columns. An input has rows and steps of its own.
+"""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.law import Violation
 
-
-@dataclass(frozen=True, eq=False)
-class Scoring:
-    """What one backward pass trained on. Each array has a cell for each prediction: (B, width)."""
-
-    scored: Bools
-    is_finite: bool = True
-    targets: Array | None = None
-    """None if the loss is not one of class or binary targets."""
-    weights: Array | None = None
-    certainty: Array | None = None
-    """How well each weight could be read. A model that is sure of a target has little gradient."""
-    error: float = 0.0
-    """The typical relative misfit of the reading."""
-    is_binary: bool = False
+See = Literal["before", "upto", "all"]
 
 
 @dataclass(frozen=True, eq=False)
-class Tokens:
-    """The input that holds a micro-batch's targets, with what is known of its layout: (B, T)."""
+class Padding:
+    pads: Bools
+    sure: Bools
+    """Without each row's first pad, if that may be a stop token."""
+    source: str
 
+    @property
+    def trailing(self) -> Bools:
+        return np.logical_and.accumulate(self.pads[:, ::-1], axis=1)[:, ::-1]
+
+    @property
+    def firsts(self) -> Bools:
+        """The first pad after each row's real steps."""
+        return np.asarray(np.diff(self.trailing.astype(int), prepend=1) > 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Giveaway:
+    """A step of an input from which a target can be told."""
+
+    steps: Array
+    """For each target."""
+    judged: Bools
+    how: str
+    features: Bools | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Turns:
+    """Which tokens of a chat are whose. The template's own tokens are neither."""
+
+    assistant: Array
+    """The number of the assistant's turn that a token is in, from 1, or else 0."""
+    others: Bools
+
+
+@dataclass(eq=False)
+class Input:
     name: str
     values: Array
-    offset: int
-    """Prediction t is scored against step t + offset."""
-    valid: Bools | None = None
-    segment_ids: Array | None = None
+    """(rows, steps, features)."""
+    offset: int | None = None
+    """The target of column t stands at step t + offset. None if it has other steps."""
+    holds: Literal["equal", "encoded", ""] = ""
+    """Whether it holds the targets, as they are or in a form that determines them."""
+    features: Bools | None = None
+    """Those that hold them. None for all."""
+    is_certain: bool = True
+    """False if there are too few targets to rule out that it holds them by chance."""
+    feeds: Sequence[str] = ()
+    """For a tensor from which the script computed some of the model's arguments, their names."""
+    giveaways: list[Giveaway] = field(default_factory=list)
+    padding: Padding | None = None
+    documents: Array | None = None
+    see: See | None = None
+
+    @property
+    def series(self) -> Array:
+        """(rows, steps): the first feature that holds the targets."""
+        return self.values[..., 0 if self.features is None else self.features.argmax()]
+
+    @property
+    def pads(self) -> Bools:
+        return self.padding.pads if self.padding else np.zeros(self.values.shape[:2], bool)
+
+
+@dataclass(eq=False)
+class LossTerm:
+    name: str
+    """The line on which its predictions meet their targets."""
+    batch: str
+    targets: Array
+    """(rows, columns). Of several features, the last. NaN where the loss was given none."""
+    weights: Array
+    """0 where nothing is scored."""
+    are_classes: bool
+    steps: Input
+    """The input that holds the targets, or else the targets themselves."""
+    inputs: Sequence[Input] = ()
+    ignored: int | None = None
     eos: Collection[int] = ()
+    stops: Collection[int] = ()
+    """The tokenizer's special ids, any of which may end a turn."""
+    placeholders: Collection[int] = ()
+    """The ids in whose place the model puts an image's or a sound's features."""
+    turns: Turns | None = None
+    only_assistant: bool = False
     ahead: int = 1
-    """How many steps a pair's target lies after its input."""
+    """How many steps a target lies after the newest input that its prediction uses."""
+
+    @property
+    def scored(self) -> Bools:
+        return np.asarray(self.weights != 0)
+
+    @property
+    def tokens(self) -> Input | None:
+        return self.steps if self.steps.holds else None
+
+    @property
+    def is_per_step(self) -> bool:
+        return bool(self.scored.sum(axis=1).max(initial=0) > 1)
+
+    def positions(self, given: Input) -> Array:
+        """For each target, the step of this input at which it stands."""
+        assert given.offset is not None
+        return np.indices(self.targets.shape)[1] + given.offset
+
+    def at_targets(self, cells: Array, back: int = 0) -> Array:
+        """These cells of `steps`, at or before each target. Past an end, the nearest one."""
+        positions = (self.positions(self.steps) - back).clip(0, cells.shape[1] - 1)
+        return np.take_along_axis(cells, positions, axis=1)
+
+    def at_steps(self, cells: Bools) -> Bools:
+        """The reverse of `at_targets`."""
+        found: Bools = np.zeros(self.steps.values.shape[:2], bool)
+        positions = self.positions(self.steps)
+        is_inside = cells & (positions >= 0) & (positions < found.shape[1])
+        found[np.nonzero(is_inside)[0], positions[is_inside]] = True
+        return found
 
 
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
     name: str
-    scoring: Scoring
-    tokens: Tokens | None = None
-    is_given_labels: bool = False
-    """Whether the model's own `labels` argument holds any that are not ignored."""
-
-    def scored_steps(self) -> Bools:
-        """The (B, T) steps of `tokens` that are a scored target."""
-        assert self.tokens is not None
-        found: Bools = np.zeros(self.tokens.values.shape, bool)
-        rows, columns = np.nonzero(self.scoring.scored)
-        steps = columns + self.tokens.offset
-        inside = (steps >= 0) & (steps < found.shape[1])
-        found[rows[inside], steps[inside]] = True
-        return found
+    terms: Sequence[LossTerm]
+    is_finite: bool = True
 
 
 Update = Sequence[MicroBatch]
 """The micro-batches of one optimizer step, on every rank."""
 
 
+@dataclass(frozen=True, eq=False)
+class Limit:
+    """The steps of an input that each judged prediction must not depend on."""
+
+    input: Input
+    judged: Bools
+    first: Array
+    last: Array
+    what: str
+    features: Bools | None = None
+    in_other_rows: bool = False
+    """Whether the steps are those of every row but the prediction's own."""
+    marks_structure: bool = False
+    """Whether masks may rightly be made from these cells, as they are from pads."""
+
+
 class StepViolation(Violation):
-    """A training law is broken in a micro-batch, at some steps of one row if that can be said."""
+    """A training law is broken, at some steps of one row of a term if that can be said."""
 
     def __init__(
-        self, message: str, mend: str, batch: MicroBatch, row: int = 0, steps: Sequence[int] = ()
+        self,
+        message: str,
+        mend: str,
+        where: LossTerm | MicroBatch,
+        row: int = 0,
+        steps: Sequence[int] = (),
     ) -> None:
         super().__init__(message)
-        self.mend, self.batch, self.row, self.steps = mend, batch, row, steps
+        self.mend, self.where, self.row, self.steps = mend, where, row, steps
+        self.details: dict[str, str] = {}

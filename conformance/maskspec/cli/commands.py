@@ -220,8 +220,17 @@ def audit(
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in python -m")
 @_run_options
 @click.option("--steps", type=int, help="optimizer steps to watch: 2 by default")
-@click.option("--pad-value", type=int, metavar="ID", help="the pad id, if the call has no mask")
+@click.option("--pad-value", type=int, metavar="ID", help="the pad id, if its runs are too even")
 @click.option("--ahead", type=int, help="2 if each prediction skips a token")
+@click.option(
+    "--see",
+    multiple=True,
+    metavar="NAME=WHAT",
+    callback=_waivers,
+    help="what a prediction may read of an input: before, upto or all",
+)
+@click.option("--eos", type=int, metavar="ID", help="the end id, if no tokenizer or config has it")
+@click.option("--score", type=click.Choice(["assistant"]), help="whose turns alone may be scored")
 def watch(
     script: str,
     arguments: tuple[str, ...],

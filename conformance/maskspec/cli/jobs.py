@@ -17,6 +17,7 @@ from maskspec.reporting import progress
 from maskspec.reporting.report import Counterexample, LawResult, Report
 from maskspec.undo.lifetime import UndoSession
 from maskspec.watching.children import until_exit
+from maskspec.watching.options import WatchOptions
 from maskspec.watching.script import as_function
 from maskspec.watching.watch import watched
 from maskspec_spec.contracts import contract_named
@@ -78,8 +79,9 @@ def watch(
     train = as_function(script, arguments, is_module)
     with ExitStack() as guards:
         is_worker = progress.supervisor is not None
+        asked = WatchOptions(**{name: v for name, v in options.items() if name != "accept"})
         report, is_given_elsewhere = watched(
-            train, files, until_exit if is_worker else guards, target=words, **options
+            train, files, until_exit if is_worker else guards, asked, options.get("accept"), words
         )
     return None if is_given_elsewhere else report
 

@@ -55,7 +55,11 @@ def selected_laws(
     if isinstance(laws, str) or not isinstance(accept, Mapping | None):
         raise SetupError("write laws=[id, ...] and accept={id: reason}")
     wanted = list(known if laws is None else laws)
-    for law_id in (*wanted, *(accept or {})):
+    # A training script's waiver may be for one loss term, as in "train.target@train.py:12".
+    waived = [
+        key.partition("@")[0] if contract == "train" else key for key in map(str, accept or {})
+    ]
+    for law_id in (*wanted, *waived):
         if law_id not in known:
             raise unknown(f"{contract} law", law_id, known)
     for law_id, reason in (accept or {}).items():
@@ -116,16 +120,18 @@ class Request:
         notes: list[str],
         proofs: Sequence[Proof] = (),
         after_options: Sequence[str] = (),
+        waivers: Mapping[str, str] | None = None,
         **more: Any,
     ) -> Report:
         """`command` starts the replay line, or `call` does if no command can name the subject.
 
-        `more` are further fields of the report.
+        `waivers` stand in for `accept`, by law. `more` are further fields of the report.
         """
         __tracebackhide__ = True
         shown = {law.id for law in self.laws} | counterexamples.keys()
         laws = [law for law in laws_of(self.contract) if law.id in shown]
-        status, results = verdict(laws, findings, proofs, list(self.law_ids or ()), self.accept)
+        accept = self.accept if waivers is None else waivers
+        status, results = verdict(laws, findings, proofs, list(self.law_ids or ()), accept)
         for law_id, found in counterexamples.items():
             reason = found.message if results[law_id].status == "failed" else results[law_id].reason
             results[law_id] = replace(results[law_id], reason=reason, counterexample=found)

@@ -66,6 +66,10 @@ class Scored:
     rows: int
     pictures: list[Picture]
     """Some rows. Each has a line of tokens, and a line of marks that LEGEND explains."""
+    reads: Mapping[str, str] = field(default_factory=dict)
+    """By input, the newest position of it that is read."""
+    spans: list[str] = field(default_factory=list)
+    """The first runs of scored tokens, as text."""
 
     LEGEND = "+ scored, . not scored, _ pad, | new document, ^ at fault"
 

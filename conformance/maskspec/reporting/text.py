@@ -80,7 +80,9 @@ def scored_lines(report: RunResult) -> list[str]:
             if any(row)
         ]
     legend = [f"  ({report.scored.LEGEND})"] if lines else []
-    return [*lines, *legend, _field("scored", str(report.scored))]
+    spans = [_field("span", repr(text)) for text in report.scored.spans]
+    reads = [_field("input", f"{name}: {text}") for name, text in report.scored.reads.items()]
+    return [*lines, *legend, _field("scored", str(report.scored)), *spans, *reads]
 
 
 def tally_line(report: RunResult) -> str:

@@ -2,8 +2,9 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from importlib import import_module
 from traceback import walk_stack
 from typing import Any
@@ -12,7 +13,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _WRAPPER = "compile_wrapper" if torch.__version__ >= "2.8" else "_fn"
@@ -42,29 +44,32 @@ def _handled(handle: Handler, func: Any, args: tuple[Any, ...], kwargs: dict[str
 
 
 class FunctionMode(TorchFunctionMode):
-    """Sends every torch function to `handle`. That turns off torch's fused inference path."""
+    """Sends every torch function to `handle`. That turns off torch's fused inference path.
 
-    def __init__(self, handle: Handler) -> None:
+    If it `blames`, a call that raises is made once more, to tell whose error it is.
+    """
+
+    def __init__(self, handle: Handler, blames: bool = True) -> None:
         super().__init__()
-        self.handle = handle
+        self.handle = partial(_handled, handle) if blames else handle
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _handled(self.handle, func, args, kwargs or {})
+        return self.handle(func, args, kwargs or {})
 
 
 class OperationMode(TorchDispatchMode):
     """Sends every ATen operation to `handle`."""
 
-    def __init__(self, handle: Handler) -> None:
+    def __init__(self, handle: Handler, blames: bool = True) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.handle = handle
+        self.handle = partial(_handled, handle) if blames else handle
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping it would import it, which takes longer than most audits.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _handled(self.handle, func, args, kwargs or {})
+        return self.handle(func, args, kwargs or {})
 
 
 def operations_unseen() -> AbstractContextManager[object]:
@@ -182,5 +187,32 @@ def flattened(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     return leaves, lambda others: _pytree.tree_unflatten(others, layout)
 
 
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
+def storage_id(holder: Tensor | torch.UntypedStorage) -> int:
+    """Equal for tensors that share their memory. A sparse one shares with none."""
+    if not isinstance(holder, Tensor):
+        return int(holder._cdata)
+    return int(holder.untyped_storage()._cdata) if holder.layout == torch.strided else id(holder)
+
+
+def function_modes() -> list[Any]:
+    """Those that are active in this thread, the outermost first."""
+    return list(torch.overrides._get_current_function_mode_stack())  # type: ignore[no-untyped-call]
+
+
+def operation_modes() -> list[Any]:
+    return list(_python_dispatch._get_current_dispatch_mode_stack())
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in function_modes():
+        torch._C._pop_torch_function_stack()
+    # That of the default device insists on being the outermost.
+    for mode in sorted(modes, key=lambda mode: not isinstance(mode, DeviceContext)):
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def set_operation_modes(modes: Sequence[Any]) -> None:
+    for _ in operation_modes():
+        _python_dispatch._pop_mode()
+    for mode in modes:
+        _python_dispatch._push_mode(mode)

@@ -1,8 +1,7 @@
-"""Running a training function with its module calls and backward passes recorded, and no update."""
+"""Running a training function with its passes taped, and no update."""
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,35 +17,44 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from maskspec.reading.drafts import Drafted
+from maskspec.reading.passes import Pass, taken_off
 from maskspec.runtime import private
+from maskspec.tape.arguments import leaves
+from maskspec.tape.memory import BEFORE_THE_TAPE
+from maskspec.tape.recorder import Tape
 from maskspec.watching import updates
 from maskspec.watching.guard import Stop
-from maskspec.watching.module_calls import ModuleCall, tensors_in
-from maskspec.watching.passes import BackwardPass, leaves_behind, reading
 
 MOST_PASSES = 1000
 """A run that makes so many backward passes without an update is stopped."""
-_CALLS_PER_PASS = 16
-_TRANSPARENT = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 class Interception:
     """`on_update` is called at each update, which is then taken back. It may raise Stop."""
 
-    def __init__(self, on_update: Callable[[], None], before_pass: Callable[[], None]) -> None:
-        self.updates: list[list[BackwardPass]] = []
-        self.pending: list[BackwardPass] = []
+    def __init__(
+        self,
+        on_update: Callable[[], None],
+        before_pass: Callable[[], None],
+        read: Callable[[Pass], Drafted],
+    ) -> None:
+        self.updates: list[list[Drafted]] = []
+        self.pending: list[Drafted] = []
         self.nearby: dict[int, Any] = {}
         """What the script's frames held at its first backward pass, such as a tokenizer."""
         self.paused = False
         """While set, everything runs as if it were not intercepted."""
-        self._on_update, self._before_pass = on_update, before_pass
-        self._calls: deque[ModuleCall] = deque(maxlen=_CALLS_PER_PASS)
-        self._current: ModuleCall | None = None
+        self._on_update, self._before_pass, self._read = on_update, before_pass, read
+        self.tape = Tape()
+        self._depth = 0
+        self._is_untaped = False
+        """Whether this update began before the tape did, so that the next one stands in for it."""
         self._thread, self._passes, self._scale = threading.get_ident(), 0, 0.0
         self._process = os.getpid()
         self._undo, self._undo_step = ExitStack(), list[ExitStack]()
-        self._known: set[nn.Module] = set()
+        self.modules: dict[nn.Module, None] = {}
+        """All that were called, and their parts."""
         self._stepped: set[Optimizer] = set()
         self._weights = updates.SavedTensors()
         self._trained: set[Tensor] = set()
@@ -65,8 +73,10 @@ class Interception:
             stack.callback(self._weights.put_back)
             stack.callback(self._leave_steps)
             stack.enter_context(private.compilation(enabled=False, always=True))
+            stack.enter_context(self.tape.installed())
             for owner, name, handler in (
                 (nn.Module, "__call__", self._call),
+                (Optimizer, "zero_grad", self._zero_grad),
                 (torch.autograd, "backward", self._backward),
                 (torch.autograd, "grad", self._grad),
                 (scaler, "step", self._scaled_step),
@@ -83,7 +93,8 @@ class Interception:
     def pausing(self) -> Iterator[None]:
         was_paused, self.paused = self.paused, True
         try:
-            yield
+            with self.tape.paused():
+                yield
         finally:
             self.paused = was_paused
 
@@ -104,7 +115,7 @@ class Interception:
 
     def _starts_to_train(self, called: object = None) -> bool:
         """Whether this thread takes over, as in a script that trains in a thread of its own."""
-        is_free = not (self._trained or self._current or self._is_in_replicas)
+        is_free = not (self._trained or self._depth or self._is_in_replicas)
         is_the_scripts = threading.current_thread() not in self._older_threads
         if not (is_free and is_the_scripts and isinstance(called, nn.Module)):
             return False
@@ -115,30 +126,25 @@ class Interception:
     ) -> Any:
         if isinstance(module, nn.DataParallel) and torch.is_grad_enabled():
             return self._call_replicas(original, module, *args, **kwargs)
-        # Under DDP, Lightning calls its module with `forward` swapped for `training_step`.
-        is_redirected = hasattr(module, "training_step") and "forward" in vars(module)
-        is_outermost = self._current is None and not (
-            isinstance(module, _TRANSPARENT) or is_redirected
-        )
-        if is_outermost:
-            self.notice_an_update_by_hand()
-            self._keep_as_found(module)
-        if not torch.is_grad_enabled() or not (is_outermost or self._current):
-            return original(module, *args, **kwargs)
-        call = self._current = self._current or ModuleCall.starting(
-            module, args, kwargs, self._calls
-        )
-        call.note_input(module, args)
+        if not self._depth:
+            with self.tape.paused():
+                self.notice_an_update_by_hand()
+                self._keep_as_found(module)
+            if next(module.parameters(), None) is not None:
+                self.tape.start()
+        self._depth += 1
         try:
-            output = original(module, *args, **kwargs)
+            return self.tape.module_call(
+                module, partial(original, module, *args, **kwargs), args, kwargs
+            )
         finally:
-            self._current = None if is_outermost else call
-        call.note_output(module, output)
-        if is_outermost and call.last_outputs:
-            call.outputs = {path: t for path, t in tensors_in(output) if t.requires_grad}
-            call.nearby = [value for value in _held_by_callers() if isinstance(value, nn.Module)]
-            self._calls.append(call)
-        return output
+            self._depth -= 1
+
+    def _zero_grad(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        """It mostly comes just before a forward pass, which may call no module."""
+        with self.tape.paused():
+            original(*args, **kwargs)
+        self.tape.start()
 
     def _call_replicas(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._is_called_from_threads = False
@@ -154,8 +160,8 @@ class Interception:
 
     def _keep_as_found(self, module: nn.Module) -> None:
         """Running statistics and gradients are put back afterwards, as if nothing had run."""
-        for part in (part for part in module.modules() if part not in self._known):
-            self._known.add(part)
+        for part in (part for part in module.modules() if part not in self.modules):
+            self.modules[part] = None
             for weight in part.parameters(recurse=False):
                 if weight.grad is None:
                     self._undo.callback(setattr, weight, "grad", None)
@@ -169,7 +175,8 @@ class Interception:
         self._recorded(partial(original, tensors, *args, **kwargs), tensors)
         self._has_gradients = True
         if not (self.has_optimizer or self.paused):
-            updates.blank_gradients(self._trained)
+            with self.tape.paused():
+                updates.blank_gradients(self._trained)
 
     def _grad(
         self, original: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -183,22 +190,30 @@ class Interception:
             return run()
         return self._recorded(run, outputs)
 
-    def _recorded(self, run_pass: Callable[[], Any], losses: Any) -> Any:
-        self.notice_an_update_by_hand()
-        self._count_pass()
-        if self.paused:
-            return run_pass()
-        self.nearby = self.nearby or {id(value): value for value in _held_by_callers()}
-        found = BackwardPass(is_finite=all(t.isfinite().all() for _, t in tensors_in(losses)))
-        with self.pausing(), reading([*self._calls], found):  # Checkpointing calls modules again.
-            result = run_pass()
-        self._calls.clear()
-        self.pending.append(found)
-        self._trained = updates.trainable(self._known)
-        if not self.has_optimizer:
-            self._trained = self._trained or leaves_behind(losses)
-            self.has_optimizer = updates.is_optimized(self._trained | leaves_behind(losses))
-        self._weights.add(self._trained)
+    def _recorded(self, run_pass: Callable[[], Any], given: Any) -> Any:
+        losses = [loss for _, loss in leaves(given)]
+        with self.tape.paused():
+            if any(loss.is_meta for loss in losses):  # Its operations are only being counted.
+                return run_pass()
+            self.notice_an_update_by_hand()
+            self._count_pass()
+            if self.paused:
+                return run_pass()
+            self.nearby = self.nearby or {id(value): value for value in _held_by_callers()}
+            found = taken_off(self.tape, losses)
+            with self.pausing():  # Checkpointing calls modules again.
+                result = run_pass()
+                self.pending.append(self._read(found))
+            self.tape.forget(after_backward=True)
+            self._trained = updates.trainable(self.modules)
+            if not self.has_optimizer:
+                behind = updates.leaves_behind(losses)
+                self._trained = self._trained or behind
+                self.has_optimizer = updates.is_optimized(self._trained | behind)
+            self._weights.add(self._trained)
+        if found.gap == BEFORE_THE_TAPE and self.tape.may_stop:
+            self.tape.may_stop, self._is_untaped = False, True
+        self.tape.start()
         return result
 
     def notice_an_update_by_hand(self) -> None:
@@ -255,6 +270,7 @@ class Interception:
                 kwargs = {**kwargs, "closure": lambda: loss}
             else:
                 args = (args[0], lambda: loss, *args[2:])
+        after_the_step.enter_context(self.tape.busy())
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         if optimizer not in self._stepped:
             self._stepped.add(optimizer)
@@ -280,8 +296,8 @@ class Interception:
             self._after_step()
 
     def _end_update(self) -> None:
-        self.updates.append(self.pending)
-        self.pending, self._passes = [], 0
+        self.updates += [] if self._is_untaped else [self.pending]
+        self.pending, self._passes, self._is_untaped = [], 0, False
         self._on_update()
 
 

@@ -1,107 +1,149 @@
-"""Judging the updates that were recorded, on this rank and with all the others."""
+"""Judging the passes that were recorded, on this rank and with all the others."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 
-from maskspec.core import engine
 from maskspec.core.findings import Finding, Proof
 from maskspec.core.request import Request
+from maskspec.reading.alignment import Aligner
+from maskspec.reading.batches import Declared, ReadTerm, find_repeats, read_term
+from maskspec.reading.drafts import Draft, Drafted
 from maskspec.reporting.report import Counterexample, Picture, Scored
-from maskspec.runtime.randomness import random_state_kept
-from maskspec.watching.interpretation import interpreted
-from maskspec.watching.passes import BackwardPass
-from maskspec.watching.preview import preview
-from maskspec.watching.replay import Replay, audited
+from maskspec.tape.replay import replaying
+from maskspec.watching import summary
+from maskspec.watching.experiments import Experimenter
 from maskspec_spec.law import Law, NoEvidence, Unsure
-from maskspec_spec.laws.training import NOT_IN_AN_INPUT
-from maskspec_spec.training import MicroBatch, StepViolation, Update
+from maskspec_spec.laws.training import LIMITS, NOT_IN_AN_INPUT
+from maskspec_spec.training import LossTerm, MicroBatch, StepViolation
 
-_UNLEARNT = {
-    "pads": "not learnt: the call has no mask, so declare pad_value if it has pads",
-    "documents": "not learnt: the call has no position ids, segment ids or offsets",
-    "end of sequence": "not learnt: pass tokenizer",
-}
+
+@dataclass(frozen=True)
+class Failure:
+    counterexample: Counterexample
+    rows: list[Picture]
 
 
 @dataclass
 class Judgement:
     updates: list[list[MicroBatch]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    """A failed one has a Failure as its detail, and names its term."""
     proofs: list[Proof] = field(default_factory=list)
-    counterexamples: dict[str, Counterexample] = field(default_factory=dict)
-    rows: dict[str, list[Picture]] = field(default_factory=dict)
-    """By law, the rows that show its failure."""
     notes: list[str] = field(default_factory=list)
-    scored: dict[str, Scored | None] = field(default_factory=dict)
-    """What to show, by the law that leads the report, and under "" for none."""
+    reads: dict[str, str] = field(default_factory=dict)
+    """By input, how far it is read."""
+    scored: Scored | None = None
+
+    def __add__(self, other: "Judgement") -> "Judgement":
+        return Judgement(
+            self.updates + other.updates,
+            self.findings + other.findings,
+            self.proofs + other.proofs,
+            [*dict.fromkeys(self.notes + other.notes)],
+            other.reads | self.reads,
+            self.scored or other.scored,
+        )
+
+
+@contextmanager
+def _judging(found: Judgement, law_id: str, term: str, tokenizer: Any) -> Iterator[None]:
+    """Turns what a law raises into a finding."""
+    try:
+        yield
+    except StepViolation as fault:
+        where, details = fault.where, fault.details | {"mend": fault.mend}
+        if isinstance(where, LossTerm):
+            term, details = where.name, {"term": where.name} | details
+        call = where.batch if isinstance(where, LossTerm) else where.name
+        rows = summary.rows(where, tokenizer, fault.row, fault.steps) if term else []
+        failure = Failure(Counterexample(str(fault), call, details=details), rows)
+        found.findings.append(
+            Finding(law_id, "failed", str(fault), case={"term": term}, detail=failure)
+        )
+    except (Unsure, TimeoutError) as doubt:
+        found.findings.append(Finding(law_id, "unsure", str(doubt)))
+    except NoEvidence as lack:
+        found.findings.append(Finding(law_id, "skipped", str(lack)))
 
 
 def on_this_rank(
-    request: Request,
-    updates: Sequence[Sequence[BackwardPass]],
-    prefix: str,
-    tokenizer: Any,
-    pad_value: int | None,
-    ahead: int,
+    request: Request, updates: Sequence[Sequence[Drafted]], prefix: str, declared: Declared
 ) -> Judgement:
-    """What needs the model: reading the micro-batches, and auditing their calls."""
-    with random_state_kept(), np.errstate(all="ignore"):
-        found = interpreted(updates, prefix, tokenizer, pad_value, ahead, request.seed)
-        judgement = Judgement(found.updates)
-        by_experiment = [law for law in request.laws if not law.judges_updates]
-        for batch, replay in () if found.replay_doubt else found.replays.values():
-            laws = [law for law in by_experiment if law.id not in judgement.counterexamples]
-            skip = batch.tokens.ahead if batch.tokens else ahead
-            findings, proofs, failures = audited(replay, laws, request.seed, skip, request.tick)
-            judgement.proofs += proofs
-            for law in (law for law in laws if law.needs == "valid"):
-                if doubt := _doubt_about_pads(batch, replay, law.id in failures):
-                    findings = [each for each in findings if each.law != law.id]
-                    findings.append(Finding(law.id, "unsure", doubt))
-                    failures.pop(law.id, None)
-            judgement.findings += [replace(each, detail=None) for each in findings]
-            for law in (law for law in laws if law.id in failures):
-                shown, (row, steps) = failures[law.id]
-                # If a step reads itself, no module is at fault, but the targets are.
-                in_a_module = shown.details.get("crosses", "").startswith("in ")
-                details = dict(shown.details) if in_a_module and len(set(steps)) > 1 else {}
-                details |= {"mend": law.mend} if law.mend else {}
-                judgement.counterexamples[law.id] = replace(shown, call=batch.name, details=details)
-                judgement.rows[law.id] = preview(batch, tokenizer, row, steps)
-    for law in request.laws:
-        doubt = found.targets_doubt if law.needs == "targets" else ""
-        doubt = doubt or ("" if law.judges_updates and found.updates else found.replay_doubt)
-        lack = NOT_IN_AN_INPUT if law.needs == "targets" else "the call has no input with steps"
-        if doubt:
-            judgement.findings.append(Finding(law.id, "unsure", doubt))
-        elif not law.judges_updates:
-            judgement.findings.append(Finding(law.id, "skipped", lack))
-    learnt = found.sources | {
-        topic: why for topic, why in _UNLEARNT.items() if topic not in found.sources
+    """What needs the tape: reading each pass, and finding what its predictions depend on."""
+    names = {
+        step: f"{prefix}step {number}, micro-batch {place}"
+        for number, update in enumerate(updates, 1)
+        for place, step in enumerate(update, 1)
     }
-    judgement.notes = [f"{topic}: {source}" for topic, source in learnt.items()]
-    return judgement
+    found = Judgement()
+    with replaying():
+        terms = _read(request, names, declared, found)
+        read = [each for of_a_pass in terms.values() for each in of_a_pass]
+        _hold_to_limits(request, read, declared, found)
+        found.reads = summary.reads(read)
+    found.notes = summary.sources(read, declared.special)
+    found.updates = [
+        [MicroBatch(names[p], [each.term for each in terms[p]], p.is_finite) for p in update]
+        for update in updates
+    ]
+    return found
 
 
-def _doubt_about_pads(batch: MicroBatch, replay: Replay, has_failed: bool) -> str:
-    """Where pads are known only by their id, experiments on them can miss a leak, or make one."""
-    tables = [m for m in replay.reading.call.module.modules() if isinstance(m, torch.nn.Embedding)]
-    has_zero_row = any(
-        t.padding_idx is not None and not t.weight[t.padding_idx].any() for t in tables
-    )
-    if has_failed and replay.padded_by_id and has_zero_row:
-        return (
-            "the call has no padding mask, and scored predictions read the pads' embedding: that "
-            "is right only if its zeros cancel out, as in a sum, so pass a mask, or use audit"
-        )
-    valid = batch.tokens.valid if batch.tokens else None
-    if valid is not None and replay.batch.valid.all() and (valid[:, 1:] > valid[:, :-1]).any():
-        return "it has pads on the left and no mask for them: pass one, or pad on the right"
-    return ""
+def _read(
+    request: Request, names: dict[Drafted, str], declared: Declared, found: Judgement
+) -> dict[Drafted, list[ReadTerm]]:
+    doubts = [step.doubt for step in names if step.doubt]
+    by_line: dict[str, list[Draft]] = defaultdict(list)
+    terms: dict[Drafted, list[ReadTerm]] = {step: [] for step in names}
+    step_of = {draft: step for step in names for draft in step.drafts}
+    for draft in step_of:
+        by_line[draft.name].append(draft)
+    for drafts in by_line.values():
+        aligner, of_the_line = Aligner(drafts), []
+        for draft in drafts:
+            step = step_of[draft]
+            try:
+                of_the_line.append(read_term(draft, *aligner.aligned(draft), names[step], declared))
+                terms[step].append(of_the_line[-1])
+            except (Unsure, TimeoutError) as doubt:
+                doubts.append(str(doubt))
+        find_repeats(of_the_line)
+    doubts += summary.unknown_names(declared.see, [*step_of])
+    found.findings += [Finding(law.id, "unsure", why) for why in doubts[:1] for law in request.laws]
+    return terms
+
+
+def _hold_to_limits(
+    request: Request, terms: Sequence[ReadTerm], declared: Declared, found: Judgement
+) -> None:
+    experimenter = Experimenter(request.seed)
+    for law in (law for law in request.laws if law.id in LIMITS):
+        for read in (each for each in terms if each.term.scored.any()):
+            failed = [f.case["term"] for f in found.findings if f.law == law.id and f.case]
+            if read.term.name in failed or (law.needs_one_case and _looks_further(read, terms)):
+                continue
+            with _judging(found, law.id, read.term.name, declared.tokenizer):
+                limits = list(LIMITS[law.id](read.term))
+                for limit in limits:
+                    if law.needs_one_case:
+                        experimenter.expect_movement(read, limit)
+                    else:
+                        found.proofs.append(experimenter.kept_to(read, law.id, limit))
+                is_unheld = law.needs == "targets" and not any(g.holds for g in read.term.inputs)
+                note = f"{NOT_IN_AN_INPUT} of {read.term.name}" if is_unheld and not limits else ""
+                found.findings.append(Finding(law.id, "held", note=note))
+
+
+def _looks_further(read: ReadTerm, terms: Sequence[ReadTerm]) -> bool:
+    """Of several heads on one input, all but the nearest are taken to mean it."""
+    own = read.term.steps
+    beside = (each.term.steps for each in terms if each.draft.prober is read.draft.prober)
+    return any(g.name == own.name and 0 < (g.offset or 0) < (own.offset or 0) for g in beside)
 
 
 def with_other_ranks(own: Judgement) -> Judgement:
@@ -110,73 +152,26 @@ def with_other_ranks(own: Judgement) -> Judgement:
     # NCCL would gather through the current device, which a script need not have set.
     on_the_cpu = torch.distributed.new_group(backend="gloo")
     torch.distributed.all_gather_object(ranks, own, on_the_cpu)
-    merged = Judgement([[] for _ in own.updates], notes=ranks[0].notes)
-    for each in ranks:
-        for update, more in zip(merged.updates, each.updates, strict=False):
-            update.extend(more)
-        merged.findings += each.findings
-        merged.proofs += each.proofs
-        merged.counterexamples = each.counterexamples | merged.counterexamples
-        merged.rows = each.rows | merged.rows
-    return merged
-
-
-def one_after_another(parts: Sequence[Judgement]) -> Judgement:
-    """Of processes that trained each by itself. The first one's failure of a law is shown."""
-    merged = Judgement(notes=[*dict.fromkeys(note for each in parts for note in each.notes)])
-    for each in parts:
-        merged.updates += each.updates
-        merged.findings += each.findings
-        merged.proofs += each.proofs
-        merged.counterexamples = each.counterexamples | merged.counterexamples
-        merged.scored = each.scored | merged.scored
-    return merged
+    steps = zip(*(each.updates for each in ranks if each.updates), strict=False)
+    updates = [[batch for of_a_rank in step for batch in of_a_rank] for step in steps]
+    return replace(sum(ranks, Judgement()), updates=updates)
 
 
 def of_updates(judgement: Judgement, laws: Sequence[Law[Any]], tokenizer: Any) -> Judgement:
-    """With the laws that need only what was recorded."""
-    due = [law for law in laws if law.judges_updates and any(judgement.updates)]
-    findings = engine.search([({}, judgement.updates)], due, _judge)
-    counterexamples, rows = dict(judgement.counterexamples), dict(judgement.rows)
-    for each in (each for each in findings if each.status == "failed"):
-        fault: StepViolation = each.detail
-        counterexamples[each.law] = Counterexample(
-            str(fault), fault.batch.name, details={"mend": fault.mend}
-        )
-        rows[each.law] = preview(fault.batch, tokenizer, fault.row, fault.steps)
-    return replace(
-        judgement,
-        findings=[*(replace(each, detail=None) for each in findings), *judgement.findings],
-        counterexamples=counterexamples,
-        scored={law: _scored(judgement, rows.get(law), tokenizer) for law in ("", *rows)},
+    """With the laws that need only what was recorded. Each term is judged apart."""
+    found, updates = Judgement(), judgement.updates
+    names = dict.fromkeys(t.name for update in updates for batch in update for t in batch.terms)
+    for law in (law for law in laws if law.judges_updates and any(updates)):
+        for name in names if law.needs == "targets" else [""]:
+            own = [[_with_only(batch, name) for batch in update] for update in updates]
+            with _judging(found, law.id, name, tokenizer):
+                law.judge(own)
+                found.findings += [Finding(law.id, "held") for update in updates for _ in update]
+    found.scored = summary.scored(
+        [b for update in updates for b in update], judgement.reads, tokenizer
     )
+    return found + judgement
 
 
-def _judge(updates: Sequence[Update], laws: Sequence[Law[Any]]) -> Iterator[Finding]:
-    for law in laws:
-        try:
-            law.judge(updates)
-        except StepViolation as fault:
-            yield Finding(law.id, "failed", str(fault), detail=fault)
-        except Unsure as doubt:
-            yield Finding(law.id, "unsure", str(doubt))
-        except NoEvidence as lack:
-            yield Finding(law.id, "skipped", str(lack))
-        else:
-            yield from (Finding(law.id, "held") for update in updates for _ in update)
-
-
-def _scored(judgement: Judgement, rows: list[Picture] | None, tokenizer: Any) -> Scored | None:
-    batches = [batch for update in judgement.updates for batch in update]
-    if not batches:
-        return None
-    targets = sum(int(batch.scoring.scored.sum()) for batch in batches)
-    real = [
-        (b.tokens.valid | b.scored_steps()).sum()
-        if b.tokens and b.tokens.valid is not None
-        else b.scoring.scored.size
-        for b in batches
-    ]
-    per_row = np.concatenate([batch.scoring.scored.any(axis=1) for batch in batches])
-    rows = preview(batches[0], tokenizer) if rows is None else rows
-    return Scored(targets, int(sum(real)), int((~per_row).sum()), len(per_row), rows)
+def _with_only(batch: MicroBatch, name: str) -> MicroBatch:
+    return replace(batch, terms=[term for term in batch.terms if name in ("", term.name)])

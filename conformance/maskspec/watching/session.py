@@ -18,18 +18,24 @@ import torch
 from maskspec.core.findings import Finding
 from maskspec.core.request import Request
 from maskspec.core.targets import describe_error
+from maskspec.reading.batches import Declared
+from maskspec.reading.drafts import Drafted, drafted
+from maskspec.reading.passes import Pass
+from maskspec.reading.special_ids import special_ids, tokenizer_among
 from maskspec.reporting import progress
+from maskspec.taint.labelling import Labelled
+from maskspec.taint.memo import Memo
 from maskspec.undo.lifetime import UndoSession
 from maskspec.watching import judgement
 from maskspec.watching.children import Family
 from maskspec.watching.guard import Guard, Refused, Stop
 from maskspec.watching.interception import Interception, rank_count
 from maskspec.watching.judgement import Judgement
-from maskspec.watching.layout import tokenizer_among
 from maskspec.watching.leftovers import busy_threads, stop_past_its_except
 from maskspec.watching.options import WatchOptions
 
 _exit_at_once = os._exit
+_LABEL_BYTES = 2**27
 
 
 class WatchedRun:
@@ -37,7 +43,8 @@ class WatchedRun:
 
     def __init__(self, guard: Guard, family: Family) -> None:
         self._guard, self._family = guard, family
-        self.interception = Interception(self._after_update, self._before_pass)
+        self.interception = Interception(self._after_update, self._before_pass, self._read)
+        self._labels = Memo[Labelled](_LABEL_BYTES)
         self._doubt = ""
         """Why the run settles nothing, though it may still show a fault."""
         self._judgement: Judgement | None = None
@@ -112,7 +119,7 @@ class WatchedRun:
             )
         if self._training_process is not None or not parts:
             parts.insert(0, self._conclusion())
-        found = judgement.one_after_another(parts)
+        found = sum(parts, Judgement())
         has_trained = self._training_process is not None
         # The crash of a rank ends the others with errors of their own, which say less.
         doubts = (
@@ -168,6 +175,14 @@ class WatchedRun:
         except TimeoutError as limit:
             self._stop(str(limit))
 
+    def _read(self, step: Pass) -> Drafted:
+        try:
+            with progress.running_the_subject(False):
+                return drafted(step, self._labels, self._request.tick)
+        except Exception as error:  # The script is not to blame, and must not see it.
+            self._own_error = error
+            return Drafted([], step.is_finite, f"maskspec itself crashed on rank {self.rank}")
+
     def _start_training(self) -> None:
         self._training_process = os.getpid()
         if (ranks := rank_count()) > 1:
@@ -210,7 +225,7 @@ class WatchedRun:
 
     def _judge_what_ran(self) -> None:
         refusal, steps = self._guard.refused_action, self.options.steps
-        with suppress(Stop):
+        with suppress(Stop), self.interception.tape.paused():
             self.interception.notice_an_update_by_hand()
         if self._judgement is not None:
             return
@@ -241,6 +256,10 @@ class WatchedRun:
     def _judge(self, together: bool) -> Judgement:
         options, self._is_ending = self.options, True
         tokenizer = options.tokenizer or tokenizer_among(self.interception.nearby.values())
+        special = special_ids(
+            [*self.interception.modules], tokenizer, options.pad_value, options.eos
+        )
+        declared = Declared(special, tokenizer, options.see, options.ahead, bool(options.score))
         prefix = f"rank {self.rank}, " if self._ranks > 1 else ""
         with (
             progress.running_the_subject(False),
@@ -250,12 +269,7 @@ class WatchedRun:
             warnings.filterwarnings("ignore", ".*global hooks")
             try:
                 own = judgement.on_this_rank(
-                    self._request,
-                    self.interception.updates,
-                    prefix,
-                    tokenizer,
-                    options.pad_value,
-                    options.ahead,
+                    self._request, self.interception.updates, prefix, declared
                 )
             except Refused as refusal:
                 own = Judgement(findings=self._unsure(f"in the model's own call, {refusal}"))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
-from maskspec.watching.module_calls import tensors_in
+from maskspec.tape.arguments import leaves
 
 
 class SavedTensors:
@@ -62,7 +62,7 @@ def optimizer_kept(optimizer: Any) -> ExitStack:
     stack, state = groups_kept(optimizer), optimizer.state
     stack.callback(state.update, {key: copy(value) for key, value in state.items()})
     stack.callback(state.clear)
-    stack.callback(SavedTensors(tensor for _, tensor in tensors_in([*state.values()])).put_back)
+    stack.callback(SavedTensors(tensor for _, tensor in leaves([*state.values()])).put_back)
     return stack
 
 
@@ -72,6 +72,17 @@ def is_optimized(weights: Collection[Tensor]) -> bool:
     groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
     held = (weight for group in groups for weight in group["params"])
     return any(weight in weights or type(weight) is Tensor for weight in held)
+
+
+def leaves_behind(losses: Iterable[Tensor]) -> set[Tensor]:
+    """The tensors that a backward pass gives a gradient to."""
+    nodes: set[Any] = {loss.grad_fn for loss in losses}
+    waiting = list(nodes)
+    while waiting:
+        new = {node for node, _ in getattr(waiting.pop(), "next_functions", ())} - nodes
+        nodes |= new
+        waiting += new
+    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 def trainable(modules: Iterable[nn.Module]) -> set[Tensor]:

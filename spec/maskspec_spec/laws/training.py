@@ -1,262 +1,129 @@
-"""Laws of a training step."""
+"""Laws of what a training step's predictions may read. Each gives its limits, for one loss term."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from math import log
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from maskspec_spec import tolerance
-from maskspec_spec.dependency import Dependency
 from maskspec_spec.floats import Bools
-from maskspec_spec.law import Rank, Unsure, model_law, require, training_law
-from maskspec_spec.laws.models import ignores_later_steps, uses_the_newest_step
-from maskspec_spec.models import Experiment, ModelCase
-from maskspec_spec.training import MicroBatch, Scoring, StepViolation, Tokens, Update
+from maskspec_spec.law import LAWS, Law, Rank, require
+from maskspec_spec.training import Input, Limit, LossTerm
 
-NOT_IN_AN_INPUT = "no input that the model reads holds the targets"
+NOT_IN_AN_INPUT = "no input holds the target"
 
-
-def _before_the_target(case: ModelCase) -> Dependency:
-    require(any(stream.is_bound for stream in case.interface.streams.values()), NOT_IN_AN_INPUT)
-    return case.sight()
+Limits = Callable[[LossTerm], Iterator[Limit]]
+LIMITS: dict[str, Limits] = {}
+"""By law. Those that whole models have too are stated with the models' laws."""
 
 
-@model_law(
-    "train.target",
-    scope=("train",),
-    needs="targets",
-    dependency=_before_the_target,
-    by_cuts=True,
-    rank=Rank.FIRST,
-    mend="shift the targets one step ahead of the inputs, once, and check the causal mask",
-)
-def ignores_its_target(case: ModelCase) -> Iterator[Experiment]:
+def limiting(law_id: str, **fields: Any) -> Callable[[Limits], Limits]:
+    def register(limits: Limits) -> Limits:
+        LAWS.setdefault(law_id, Law(law_id, limits, ("train",), Rank.FIRST, **fields))
+        LIMITS[law_id] = limits
+        return limits
+
+    return register
+
+
+def _from_on(term: LossTerm, given: Input, later: int, what: str, features: Bools | None) -> Limit:
+    first = term.positions(given) + later
+    return Limit(given, term.scored, first, np.full_like(first, 2**31), what, features)
+
+
+def _is_another_input(term: LossTerm, given: Input) -> bool:
+    """Whether the targets reach the model by way of it, beside an input that holds them."""
+    return bool(term.tokens and given.feeds and given is not term.steps)
+
+
+def _limits_of(term: LossTerm, given: Input) -> Iterator[Limit]:
+    see = given.see or ("before" if given.holds else "upto")
+    if given.offset is None or see == "all":
+        return
+    if see == "before":
+        yield _from_on(term, given, 0, "its target", given.features)
+    if see == "upto" or given.features is not None:
+        yield _from_on(term, given, 1, "a step after its target", None)
+
+
+@limiting("train.target", needs="targets")
+def ignores_its_target(term: LossTerm) -> Iterator[Limit]:
     """No scored prediction depends on the input that holds its target, or on a later one.
 
     Without the shift, or without the causal mask, the loss falls and the model is useless.
     """
-    for experiment in ignores_later_steps(case):
-        yield replace(experiment, culprit="its target or a later step")
+    for given in term.inputs:
+        yield from () if _is_another_input(term, given) else _limits_of(term, given)
 
 
-@model_law(
-    "train.next",
-    scope=("train",),
-    needs="targets",
-    by_cuts=True,
-    needs_one_case=True,
-    rank=Rank.FIRST,
-    mend=(
-        "the targets are shifted twice: many models shift `labels` themselves, "
-        "so pass them unshifted (or declare ahead=2)"
-    ),
-)
-def uses_the_input_before(case: ModelCase) -> Iterator[Experiment]:
+@limiting("train.given", needs="targets")
+def is_not_given_its_target(term: LossTerm) -> Iterator[Limit]:
+    """No other input that a prediction reads gives its target away.
+
+    A feature that was computed from the answer leaks as surely as the answer does: the next item's
+    category, an accuracy that counts this response, or a window that ends on the day to predict.
+    """
+    for given in (each for each in term.inputs if each.see != "all"):
+        if _is_another_input(term, given) and term.steps.name not in given.feeds:
+            yield from _limits_of(term, given)
+        for each in given.giveaways:
+            what = f"which {each.how}"
+            yield Limit(given, each.judged, each.steps, each.steps, what, each.features)
+
+
+@limiting("train.next", needs="targets", needs_one_case=True)
+def uses_the_input_before(term: LossTerm) -> Iterator[Limit]:
     """A prediction uses the input just before its target.
 
     When the collator and the model both shift, it learns to skip a token, and its loss still falls.
     """
-    _before_the_target(case)
-    allowed = case.sight()
-    for cut in case.cuts:
-        newest, of_the_column_before = allowed.newest(cut), allowed.newest(cut - 1)
-        # If they are the same, the input before this target lies past the row's end.
-        if not all(np.array_equal(newest[name], of_the_column_before[name]) for name in newest):
-            yield from uses_the_newest_step(replace(case, cuts=[cut]))
+    require(term.tokens, NOT_IN_AN_INPUT)
+    before = term.positions(term.steps) - term.ahead
+    what = "the input just before its target"
+    yield Limit(term.steps, term.scored, before, before, what, term.steps.features)
 
 
-def _with_tokens(updates: Sequence[Update]) -> list[tuple[MicroBatch, Tokens]]:
-    found = [(batch, batch.tokens) for update in updates for batch in update if batch.tokens]
-    require(found, NOT_IN_AN_INPUT)
-    return found
+def _of_real_pairs(term: LossTerm) -> Bools:
+    """A pad that is scored, or predicted from, is another law's fault."""
+    is_from_a_pad = term.at_targets(term.steps.pads, term.ahead) & bool(term.tokens)
+    return np.asarray(term.scored & ~is_from_a_pad & ~term.at_targets(term.steps.pads))
 
 
-def _expect_none(wrong: Bools, batch: MicroBatch, back: int, what: str, mend: str) -> None:
-    for row, step in np.argwhere(wrong)[:1].tolist():
-        message = f"in row {row}, step {step} {what} ({wrong.sum()} like it in this micro-batch)"
-        raise StepViolation(message, mend, batch, row, [max(step - back, 0), step])
+def _given_to_the_model(term: LossTerm) -> list[Input]:
+    return [given for given in term.inputs if not given.feeds]
 
 
-@training_law("train.pairs", needs="targets", rank=Rank.FIRST)
-def both_ends_are_real(updates: Sequence[Update]) -> None:
-    """Both ends of each scored pair are real, neighbours, and in one document.
+@limiting("model.rows")
+def ignores_other_rows(term: LossTerm) -> Iterator[Limit]:
+    require(len(term.targets) > 1, "no batch has two rows")
+    first = np.zeros(term.targets.shape, int)
+    for given in _given_to_the_model(term):
+        limit = first, first + 2**31, "in another row"
+        yield Limit(given, term.scored, *limit, in_other_rows=True, marks_structure=True)
 
-    Otherwise it learns to predict pads, a row's start from its end, or one document from another.
-    """
-    batches = _with_tokens(updates)
-    for batch, tokens in batches:
-        scored, back = batch.scored_steps(), tokens.ahead
-        scored_pairs = scored & (np.arange(scored.shape[1]) >= back)
-        if tokens.valid is not None:
-            mend = "set the label to the ignored value wherever the attention mask is 0"
-            _expect_none(scored & ~tokens.valid, batch, back, "is a pad, and is scored", mend)
-            after_pad = scored_pairs & ~np.roll(tokens.valid, back, axis=1)
-            mend = "ignore the label of each row's first real token, or pad on the right"
-            _expect_none(after_pad, batch, back, "is predicted from a pad", mend)
-        if tokens.segment_ids is not None:
-            crossing = scored_pairs & (
-                tokens.segment_ids != np.roll(tokens.segment_ids, back, axis=1)
+
+@limiting("model.padding")
+def ignores_pads(term: LossTerm) -> Iterator[Limit]:
+    require(any(given.padding for given in term.inputs), "no input has pads")
+    zeros = np.zeros(term.targets.shape, int)
+    for given in _given_to_the_model(term):
+        if given.padding and (sure := given.padding.sure).any():
+            leading, trailing = (
+                np.logical_and.accumulate(each, axis=1).sum(axis=1, keepdims=True)
+                for each in (sure, sure[:, ::-1])
             )
-            mend = "ignore the label of each document's first token"
-            _expect_none(crossing, batch, back, "is predicted from the document before", mend)
-    _expect_no_wrap(batches)
-    _expect_rows_apart(batches)
-    for batch, tokens in batches:
-        if tokens.valid is None and not batch.scoring.is_binary:
-            _expect_no_unknown_pads(batch, tokens)
+            length = sure.shape[1]
+            for first, last in ((0, leading - 1), (length - trailing, length - 1)):
+                limit = zeros + first, zeros + last, "a pad"
+                yield Limit(given, _of_real_pairs(term), *limit, marks_structure=True)
 
 
-def _expect_no_wrap(batches: Sequence[tuple[MicroBatch, Tokens]]) -> None:
-    """A last target is often in no input. It must not keep equalling step 0, as after `roll`."""
-    surprise, example = 0.0, None
-    for batch, tokens in batches:
-        values, targets, column = (
-            tokens.values,
-            batch.scoring.targets,
-            tokens.values.shape[1] - tokens.offset,
-        )
-        if targets is None or not 0 <= column < targets.shape[1]:
-            continue
-        for row in np.flatnonzero(batch.scoring.scored[:, column]).tolist():
-            target = targets[row, column]
-            if target != values[row, 0]:
-                return
-            # Text that repeats, or that starts and ends with EOS, does so without a roll.
-            follows = ((values[:, :-1] == values[row, -1]) & (values[:, 1:] == target)).any()
-            if batch.scoring.is_binary or not (follows or target in tokens.eos):
-                surprise -= log(np.mean(values == target))
-                example = example or (batch, row, values.shape[1] - 1)
-    if example and surprise > -log(tolerance.CHANCE_OF_A_WRAP):
-        batch, row, last = example
-        message = f"in row {row} and all others, the last step is scored against step 0"
-        mend = "the labels were rolled: slice them instead, or ignore the last one"
-        raise StepViolation(message, mend, batch, row, [0, last])
-
-
-def _expect_rows_apart(batches: Sequence[tuple[MicroBatch, Tokens]]) -> None:
-    """A shift after flattening scores every row's end but the last against the next's start."""
-    for batch, tokens in batches:
-        scored, targets, values = batch.scoring.scored, batch.scoring.targets, tokens.values
-        column = values.shape[1] - tokens.offset
-        if targets is None or not 0 <= column < targets.shape[1] or scored[-1, column]:
-            return
-        rows = np.flatnonzero(scored[:-1, column])
-        if not len(rows) or (targets[rows, column] != values[rows + 1, 0]).any():
-            return
-    batch, tokens = batches[0]
-    for row in np.flatnonzero(batch.scoring.scored[:, tokens.values.shape[1] - tokens.offset]):
-        if tokens.valid is not None and not tokens.valid[row, -1]:
-            message = f"in row {row}, a pad is scored against the next row's first token"
-            last = tokens.values.shape[1] - 1
-            raise StepViolation(message, "shift before flattening", batch, int(row), [last])
-    if not batch.scoring.is_binary:
-        raise Unsure(
-            "each row's end is scored against the next row's start, which is right only if the "
-            "rows continue one another: shift before flattening"
-        )
-
-
-def _expect_no_unknown_pads(batch: MicroBatch, tokens: Tokens) -> None:
-    values, scored = tokens.values, batch.scored_steps()
-    last = values[:, -1:]
-    runs = np.logical_and.accumulate(values[:, ::-1] == last, axis=1)[:, ::-1]
-    for row in np.flatnonzero((runs & scored).sum(axis=1) >= tolerance.PADLIKE_RUN):
-        if not (values[~runs] == last[row]).any():
-            raise Unsure(
-                f"row {row} of {batch.name} ends in a scored run of {last[row, 0]}, "
-                "and nothing says whether that is the pad: declare pad_value"
-            )
-
-
-def _has_a_negative_row(batch: MicroBatch) -> bool:
-    weights, certainty = batch.scoring.weights, batch.scoring.certainty
-    return weights is not None and bool(((weights * certainty).sum(axis=1) < 0).any())
-
-
-@training_law("train.scored", rank=Rank.FIRST)
-def something_is_scored(updates: Sequence[Update]) -> None:
-    """Every micro-batch scores something, and the gradient is finite.
-
-    A prompt mask or a cut that leaves no target wastes the step, and its mean loss is NaN.
-    """
-    batches = [batch for update in updates for batch in update]
-    # Where rewards weigh the targets, equal ones rightly leave a micro-batch no gradient.
-    has_rewards = any(map(_has_a_negative_row, batches))
-    for batch in batches:
-        may_be_zero = batch.scoring.is_finite and (has_rewards or batch.is_given_labels)
-        if not (batch.scoring.scored.any() or may_be_zero):
-            mend = "every label is ignored: check the prompt mask, and that a cut keeps the answer"
-            raise StepViolation("no prediction is scored", mend, batch)
-        if not batch.scoring.is_finite:
-            mend = "look for a row without a visible key, a mean of nothing, or an overflow"
-            raise StepViolation("the loss or the gradient is not finite", mend, batch)
-    if not any(batch.scoring.scored.any() for batch in batches):
-        raise Unsure("it has labels but no gradient, as when all rewards are equal: raise steps")
-
-
-def _common_weight(scoring: Scoring, error: float) -> float | None:
-    """A target's mean weight. None if rows have their own, as in DPO or a mean for each row."""
-    if scoring.weights is None or scoring.certainty is None or not scoring.scored.any():
-        return None
-    certainty = scoring.certainty * scoring.scored
-    sums, totals = (scoring.weights * certainty).sum(axis=1), certainty.sum(axis=1)
-    weight, of_rows = sums.sum() / totals.sum(), sums[totals > 0] / totals[totals > 0]
-    if np.allclose(of_rows, weight, rtol=error, atol=0):
-        return float(weight)
-    # Weights that differ within rows too are those of classes or tokens, and have a mean.
-    rows, _ = np.nonzero(scoring.scored)
-    each, of_its_row = scoring.weights[scoring.scored], (sums / totals.clip(1e-300))[rows]
-    varies_in_rows = np.median(np.abs(each / of_its_row - 1)) > 10 * error
-    return float(each.mean()) if varies_in_rows and of_rows.min() > 0 else None
-
-
-@training_law("train.weights")
-def weights_ignore_the_split(updates: Sequence[Update]) -> None:
-    """A target's weight does not depend on how many others its micro-batch, or its rank, holds.
-
-    A mean of micro-batch means is not the mean of the batch: short micro-batches count for more.
-    """
-    judged = False
-    for update in (update for update in updates if len(update) > 1):
-        error = tolerance.weight_error(max(batch.scoring.error for batch in update))
-        counts = np.array([batch.scoring.scored.sum() for batch in update])
-        if any(batch.scoring.weights is None for batch in update) or not counts.all():
-            continue
-        weights = np.array([_common_weight(batch.scoring, error) for batch in update], float)
-        few, many = int(counts.argmin()), int(counts.argmax())
-        if np.isnan(weights).any() or counts[many] <= counts[few] * (1 + 2 * error):
-            continue
-        judged, totals = True, weights * counts
-        if np.allclose(totals, totals[0], error, 0):
-            raise StepViolation(
-                f"each of its {counts[few]} targets weighs {weights[few] / weights[many]:.3g} "
-                f"times as much as each of the {counts[many]} in {update[many].name}",
-                "sum each micro-batch's loss, and divide by the whole update's count of targets",
-                update[few],
-            )
-    require(
-        judged, "no update had backward passes with equal weights and unequal counts of targets"
-    )
-
-
-@training_law("train.end", needs="targets")
-def the_end_is_scored(updates: Sequence[Update]) -> None:
-    """An end-of-sequence token that follows a scored token is scored too.
-
-    When pads are told by their id and that id is EOS, the model never learns to stop.
-    """
-    judged = False
-    for batch, tokens in _with_tokens(updates):
-        require(tokens.eos, "the end-of-sequence id is not known: pass tokenizer")
-        scored, is_end = batch.scored_steps(), np.isin(tokens.values, list(tokens.eos))
-        due = is_end & np.pad((scored & ~is_end)[:, :-1], ((0, 0), (1, 0)))
-        due &= np.arange(due.shape[1]) < batch.scoring.scored.shape[1] + tokens.offset
-        if tokens.valid is not None:
-            due &= tokens.valid
-        if tokens.segment_ids is not None:
-            due &= tokens.segment_ids == np.roll(tokens.segment_ids, 1, axis=1)
-        mend = "ignore pads by the attention mask and not by their id, or give them their own id"
-        _expect_none(due & ~scored, batch, 1, "ends the sequence, and is not scored", mend)
-        judged = judged or bool(due.any())
-    require(judged, "no end-of-sequence token follows a scored token")
+@limiting("model.documents")
+def ignores_other_documents(term: LossTerm) -> Iterator[Limit]:
+    documents = term.steps.documents
+    require(documents is not None, "no batch is packed")
+    assert documents is not None
+    is_first = np.diff(documents, prepend=-1) != 0
+    starts = np.maximum.accumulate(np.arange(documents.shape[1]) * is_first, axis=1)
+    last = term.at_targets(starts, term.ahead) - 1  # Later documents come after the target.
+    limit = np.zeros_like(last), last, "in another document"
+    yield Limit(term.steps, _of_real_pairs(term), *limit, marks_structure=True)

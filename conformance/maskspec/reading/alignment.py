@@ -1,0 +1,218 @@
+"""Lining a term's inputs up with its targets: which axes are rows and steps, and at what offset."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from math import log
+from typing import Any, TypeVar
+
+import numpy as np
+
+from maskspec.reading.copies import Copy, copy_in, in_another_order
+from maskspec.reading.dependence import Stream
+from maskspec.reading.drafts import Draft
+from maskspec.reading.giveaways import Relation, relation_in
+from maskspec.reading.inputs import Source
+from maskspec.reading.layouts import Layout, unflattened
+from maskspec.reading.padding import is_two_valued
+from maskspec.reading.placing import Placed, unplaced
+from maskspec.reading.series import Pairing, is_one_hot
+from maskspec_spec import tolerance
+from maskspec_spec.floats import Bools
+from maskspec_spec.law import Unsure
+
+T = TypeVar("T")
+
+_LIKELY = log(tolerance.CHANCE_OF_A_MATCH / tolerance.CHANCE_OF_A_LIKELY_MATCH)
+"""A copy of this much surprise is judged too, though a failure is then inconclusive."""
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    """One way to lay out the targets, and one input beside them."""
+
+    placed: Placed
+    source: Source
+    layout: Layout
+
+    @property
+    def pairing(self) -> Pairing:
+        inputs = self.layout.laid_out(self.source.array)
+        return Pairing(inputs, self.placed.targets, self.placed.scored)
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        return self.placed.kind, self.source.name, self.layout.kind
+
+
+@dataclass(frozen=True, eq=False)
+class Aligned:
+    stream: Stream
+    copy: Copy | None
+    relation: Relation | None
+
+
+@dataclass
+class Aligner:
+    """For the drafts of one line in all passes, whose evidence is pooled where one's is too thin."""
+
+    drafts: Sequence[Draft]
+    _pooled: dict[Any, Any] = field(default_factory=dict)
+
+    def aligned(self, draft: Draft) -> tuple[Placed, list[Aligned]]:
+        """The input that holds the targets comes first."""
+        options = [each for placed in draft.placings for each in self._options(draft, placed)]
+        copies = {each: self._copy(each) for each in options if not each.source.feeds}
+        if not any(copy.is_hidden or copy.surprise > 0 for copy in copies.values() if copy):
+            copies |= {each: self._copy(each) for each in options if each.source.feeds}
+        found = {option: copy for option, copy in copies.items() if copy}
+        if found:
+            most = max(copy.surprise for copy in found.values())
+            leading = [o for o, copy in found.items() if copy.surprise >= most - abs(most) / 2]
+            leading.sort(key=lambda each: found[each].offset <= 0)  # That fits every axis.
+        else:
+            self._expect_no_lost_copy(draft, options)
+            leading = self._without_a_copy([each for each in options if not each.source.feeds])
+        if not leading:
+            return next(iter(draft.placings), None) or unplaced(draft.parts, draft.predictions), []
+        first = _keeping_rows_apart(draft, [o for o in leading if o.source is leading[0].source])
+        is_hidden = first in found and found[first].is_hidden
+        chosen = [first]
+        for source in (each for each in draft.sources if each is not first.source):
+            own = [o for o in options if o.placed is first.placed and o.source is source]
+            is_needed = any(self._is_unexplained(fed, chosen) for fed in source.feeds)
+            if own and (not source.feeds or (is_needed and not is_hidden)):
+                holding = [each for each in own if (copy := self._copy(each)) and copy.surprise > 0]
+                if holding or not source.feeds:
+                    chosen.append(_keeping_rows_apart(draft, holding or own))
+        return first.placed, [self._described(each, each is first, is_hidden) for each in chosen]
+
+    def _options(self, draft: Draft, placed: Placed) -> Iterator[Option]:
+        rows, columns = placed.scored.shape
+        for source in draft.sources:
+            found = source.layouts()
+            if source.array.ndim == 1:
+                found += unflattened(source.array.shape, Layout("", (rows, columns)))
+            # A feature axis is seldom as long as the targets are.
+            for layout in sorted(
+                found, key=lambda each: abs(each.steps - columns) > 1 or columns < 2
+            ):
+                if layout.rows == rows and not self._is_constant(draft, source, layout):
+                    yield Option(placed, source, layout)
+
+    def _is_constant(self, draft: Draft, source: Source, layout: Layout) -> bool:
+        """Whether it is the same in every row, or in a batch with other targets, as positions are."""
+        values = layout.laid_out(source.array)
+        if len(values) > 1 and (values == values[:1]).all() and not _repeats_one_row(draft):
+            return True
+        others = (d for d in self.drafts[:3] if not np.array_equal(_targets(d), _targets(draft)))
+        alike = (each for other in others for each in other.sources if each.name == source.name)
+        return not source.pieces[0].name and any(
+            np.array_equal(s.array, source.array) for s in alike
+        )
+
+    def _search(self, option: Option, find: Callable[..., T | None], *args: Any) -> T | None:
+        """In all batches that can be laid out so."""
+        key = option.kind, find, *(None if each is None else each.tobytes() for each in args)
+        if key not in self._pooled:
+            alike = (
+                each.pairing
+                for draft in self.drafts
+                for placed in draft.placings
+                if placed.kind == option.placed.kind and placed.scored.any()
+                for each in self._options(draft, placed)
+                if each.kind == option.kind
+            )
+            pairings = list(alike)
+            self._pooled[key] = find(pairings, *args) if len(pairings) > 1 else None
+        found: T | None = self._pooled[key]
+        return found
+
+    def _copy(self, option: Option) -> Copy | None:
+        if option not in self._pooled:
+            own = copy_in([option.pairing]) if option.placed.scored.any() else None
+            if not (own and own.surprise > 0):
+                own = self._search(option, copy_in) or (own if len(self.drafts) == 1 else None)
+            self._pooled[option] = (
+                own if own and (own.surprise > _LIKELY or own.is_hidden) else None
+            )
+        found: Copy | None = self._pooled[option]
+        return found
+
+    def _relation(self, option: Option, features: Bools | None = None) -> Relation | None:
+        if not option.placed.scored.any():
+            return None
+        pooled = self._search(option, relation_in, features)
+        return pooled or relation_in([option.pairing], features)
+
+    def _without_a_copy(self, options: Sequence[Option]) -> list[Option]:
+        # All cells can always be taken for one row, which would hide that rows are mixed.
+        options = [each for each in options if each.layout.kind != "one row"] or options
+        options = [each for each in options if not is_a_mask(each.source, each.layout)]
+        nearest = [each for each in options if each.placed.kind[0] == options[0].placed.kind[0]]
+        related = [each for each in nearest if self._relation(each)]
+        return related or sorted(nearest, key=lambda each: -each.source.array.size)
+
+    def _expect_no_lost_copy(self, draft: Draft, options: Sequence[Option]) -> None:
+        targets = np.concatenate([part.targets[part.weights != 0] for part in draft.parts])
+        for source in (each for each in draft.sources if draft.parts[0].are_classes):
+            for layout in source.layouts()[:1]:
+                if not source.feeds and in_another_order(layout.laid_out(source.array), targets):
+                    raise Unsure(
+                        f"{source.name} holds the targets of {draft.name}, but not at one offset "
+                        "from their predictions: check that both are flattened in the same order"
+                    )
+
+    def _is_unexplained(self, source: Source, chosen: Sequence[Option]) -> bool:
+        """Whether an argument may have been computed from the targets, unknown to any copy so far."""
+        for option in (each for each in chosen if source in (each.source, *each.source.feeds)):
+            if self._copy(option) or is_a_mask(option.source, option.layout):
+                return False
+        return any(option.source is source for option in chosen)
+
+    def _described(self, option: Option, is_first: bool, is_hidden: bool) -> Aligned:
+        stream, copy = Stream(option.source, option.layout), self._copy(option)
+        if is_hidden:
+            return Aligned(stream, None, None)
+        copy = copy if copy and (is_first or copy.surprise > 0) else None
+        if option.source.feeds or (copy and (copy.features is None or copy.features.all())):
+            return Aligned(stream, copy, None)
+        rest = ~copy.features if copy and copy.features is not None else None
+        is_structure = is_a_mask(option.source, option.layout)
+        return Aligned(stream, copy, None if is_structure else self._relation(option, rest))
+
+
+def _targets(draft: Draft) -> Any:
+    return draft.parts[0].targets
+
+
+def _repeats_one_row(draft: Draft) -> bool:
+    return any((each.targets == each.targets[:1]).all() for each in draft.placings[:1])
+
+
+def is_a_mask(source: Source, layout: Layout) -> bool:
+    """Whether it has two values, and marks one stretch of each row, or pairs of steps."""
+    if not is_two_valued(source.array):
+        return False
+    if source.array.ndim > 2 and source.array.shape[-1] == source.array.shape[-2]:
+        return not is_one_hot(source.array.reshape(1, -1, source.array.shape[-1]))
+    values = layout.laid_out(source.array)
+    values = values.transpose(0, 2, 1) if values.shape[1] == 1 and source.array.ndim > 2 else values
+    changes = (values[:, 1:] != values[:, :-1]).sum(axis=1)
+    return bool(values.shape[1] > 3 and values.shape[2] == 1 and (changes <= 2).all())
+
+
+def _keeping_rows_apart(draft: Draft, options: Sequence[Option]) -> Option:
+    """Shapes may leave it open which axis counts the rows. If no choice works, rows are mixed."""
+    choices = {(each.placed.kind, each.layout.row_axis): each for each in reversed(options)}
+    for option in (each for each in options if len(choices) > 1 and each in choices.values()):
+        stream, predictions = Stream(option.source, option.layout), option.placed.predictions
+        steps = np.zeros(stream.values.shape[:2], bool)
+        steps[0] = stream.content[0]
+        judged = predictions[1:][option.placed.weights[1:] != 0]
+        with suppress(Unsure):
+            moved = partial(draft.prober.moved, seed=0, holds_masks=True)
+            if not (len(judged) and moved(stream, steps, None, judged).any()):
+                return option
+    return options[0]

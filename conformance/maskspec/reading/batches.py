@@ -1,0 +1,288 @@
+"""From a draft whose inputs are lined up to the loss term that the laws judge."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from maskspec.core.arrays import to_numpy
+from maskspec.reading.alignment import Aligned, is_a_mask
+from maskspec.reading.chat import turns_in
+from maskspec.reading.dependence import Stream
+from maskspec.reading.drafts import Draft
+from maskspec.reading.giveaways import newest_is_target, repeated_targets
+from maskspec.reading.inputs import is_embedded, joined_step_by_step
+from maskspec.reading.padding import Marker, Steps, documents_in, is_two_valued, padding_of
+from maskspec.reading.passes import Pass
+from maskspec.reading.placing import Placed
+from maskspec.reading.series import as_ids, codes
+from maskspec.reading.special_ids import SpecialIds, placeholders_in
+from maskspec_spec.floats import Array, Bools
+from maskspec_spec.training import Giveaway, Input, LossTerm, Padding, See
+
+_LARGEST_MARKER = 2**22
+
+
+@dataclass(frozen=True)
+class Declared:
+    special: SpecialIds
+    tokenizer: Any
+    see: Mapping[str, See]
+    ahead: int
+    only_assistant: bool
+
+
+@dataclass(eq=False)
+class ReadTerm:
+    """A loss term, with what is needed to experiment on it."""
+
+    term: LossTerm
+    draft: Draft
+    placed: Placed
+    streams: dict[Input, Stream]
+    learnt: dict[str, str] = field(default_factory=dict)
+    """By topic, such as "pads", where it was learnt from."""
+    columns: dict[str, Array] = field(default_factory=dict)
+    """The batch's tensors that have a value for each step of the targets."""
+
+
+def read_term(
+    draft: Draft, placed: Placed, aligned: Sequence[Aligned], batch: str, declared: Declared
+) -> ReadTerm:
+    step, special = draft.prober.step, declared.special
+    counts = (placed.weights != 0).sum(axis=2).clip(1)
+    targets, weights = placed.targets[..., -1], placed.weights.sum(axis=2) / counts
+    aligned = [each for each in aligned if not each.copy or _is_read(draft, each.stream)]
+    streams = _inputs(aligned, placed, declared)
+    holders = sorted(
+        (i for i in streams if i.holds), key=lambda i: (bool(i.feeds), i.holds != "equal")
+    )
+    own = Input(
+        "the targets", np.where(placed.scored, codes(placed.targets), -np.inf)[..., None], 0
+    )
+    part = draft.parts[0]
+    term = LossTerm(draft.name, batch, targets, weights, part.are_classes, next(iter(holders), own))
+    term.inputs, term.ignored, term.ahead = [*streams], part.ignored, declared.ahead
+    term.eos, term.stops, term.only_assistant = special.eos, special.stops, declared.only_assistant
+    found = ReadTerm(term, draft, placed, streams)
+    if term.tokens and not is_two_valued(term.tokens.series):
+        term.placeholders = placeholders_in(step)
+    markers = list(_markers(step))
+    joined = joined_step_by_step([stream.source for stream in streams.values()], step)
+    sharing = {
+        given: [
+            other
+            for other in streams
+            if frozenset((streams[given].source, streams[other].source)) in joined
+            and abs(other.values.shape[1] - given.values.shape[1]) <= 1
+        ]
+        for given in streams
+    }
+    _find_pads(found, markers, sharing, special)
+    for given, stream in streams.items():
+        stream.fixed = given.pads | np.isin(given.series, list(term.placeholders))
+    _find_offsets(found, sharing)
+    if term.tokens and term.is_per_step:
+        _find_layout(found, markers, declared.tokenizer)
+    return found
+
+
+def _is_read(draft: Draft, stream: Stream) -> bool:
+    """Labels may only select the predictions that are scored."""
+    reads = draft.prober.reads(stream)
+    return reads is None or bool((reads.last[draft.predictions] >= 0).any())
+
+
+def _inputs(aligned: Sequence[Aligned], placed: Placed, declared: Declared) -> dict[Input, Stream]:
+    found = {}
+    has_a_copy = any(each.copy and not each.stream.source.feeds for each in aligned)
+    for each in aligned:
+        source, copy, relation = each.stream.source, each.copy, each.relation
+        if is_a_mask(source, each.stream.layout) and not copy:
+            continue
+        given = Input(source.name, as_ids(each.stream.values), see=declared.see.get(source.name))
+        given.feeds = [fed.name for fed in source.feeds]
+        if copy:
+            given.offset, given.holds, given.features = copy.offset, "equal", copy.features
+            given.is_certain = copy.surprise > 0
+        if relation and relation.determines and placed.has_steps and not has_a_copy:
+            given.offset, given.holds, given.features = (
+                relation.offset,
+                "encoded",
+                relation.features,
+            )
+        elif relation:
+            steps = np.indices(placed.scored.shape)[1] + relation.offset
+            given.giveaways.append(Giveaway(steps, placed.scored, relation.how, relation.features))
+        found[given] = each.stream
+    return found
+
+
+def _markers(step: Pass) -> Iterator[Marker]:
+    """Masks of attention are cut down to the keys that each row's last query sees."""
+    batch = [value for value in step.values if not value.is_learned and value.geometry.strides]
+    named = {v: v.name or v.variable for v in (*step.arguments, *batch)}
+    tensors = [(name, value.kept, value) for value, name in named.items() if value.shape]
+    tensors += [(name, tensor, None) for name, tensor in step.beside.items()]
+    seen = set()
+    for name, tensor, value in sorted(tensors, key=lambda each: not each[0]):
+        while tensor.ndim > 2 and tensor.numel():
+            tensor = tensor.squeeze(-1) if tensor.shape[-1] == 1 else tensor[:, -1]
+        if not (0 < tensor.numel() <= _LARGEST_MARKER) or tensor.is_complex():
+            continue
+        values = to_numpy(tensor)
+        identity = values.shape, values.dtype, hash(values.tobytes())
+        if identity not in seen and (values.dtype.kind != "f" or is_two_valued(values)):
+            seen.add(identity)
+            is_given = bool(value and value.name and not is_embedded(value, step))
+            is_derived = bool(value and value.node and value.node.in_module)
+            yield Marker(name or "a mask that the model makes", values, is_given, is_derived)
+
+
+def _find_pads(
+    found: ReadTerm,
+    markers: Sequence[Marker],
+    sharing: Mapping[Input, list[Input]],
+    special: SpecialIds,
+) -> None:
+    term = found.term
+    series = {given: codes(given.values) for given in (*term.inputs, term.steps)}
+    # The input with the most values tells best. A response of 0 is no pad.
+    for given in sorted(term.inputs, key=lambda each: -len(np.unique(series[each]))):
+        beside = sharing[given]
+        holder = next((each for each in (given, *beside) if each is term.steps), None)
+        alike = [
+            g for g in term.inputs if g.values.shape[1] == given.values.shape[1] and not g.feeds
+        ]
+        steps = Steps(
+            series[given],
+            are_ids=given.values.dtype.kind in "iu" and given.values.shape[2] == 1,
+            beside=[series[other] for other in beside],
+            unscored=_after_the_last_target(term, given) if holder else None,
+            pad_ids=special.pads,
+            start_ids=(*special.starts, *special.eos),
+            scored_ids=set(term.targets[term.scored])
+            if term.are_classes and not term.is_per_step
+            else (),
+            is_only_one_of_its_shape=all(each is given or each in beside for each in alike),
+        )
+        inherited = (o.padding for o in beside if o.padding and _fits(o.padding, series[given]))
+        given.padding = next(inherited, None)
+        if given.padding is None and not is_two_valued(series[given]):
+            given.padding = padding_of(steps, markers)
+        if given.padding and not given.feeds:
+            found.learnt[f"pads of {given.name}"] = given.padding.source
+    if term.steps.padding is None:
+        # Tags, or answers that are given apart from their questions, have their inputs' pads.
+        others = (
+            g.padding for g in term.inputs if g.padding and _fits(g.padding, series[term.steps])
+        )
+        term.steps.padding = next(others, None)
+    if term.steps.padding is None and not term.tokens:
+        own = Steps(series[term.steps], term.are_classes, pad_ids=special.pads)
+        term.steps.padding = padding_of(own, ()) if term.is_per_step else None
+
+
+def _fits(padding: Padding, series: Array) -> bool:
+    is_alike = padding.pads.shape == series.shape and series.shape[1] > 1
+    return is_alike and len(np.unique(series[padding.pads & ~padding.firsts])) == 1
+
+
+def _after_the_last_target(term: LossTerm, given: Input) -> Bools:
+    last = np.where(term.scored, term.positions(term.steps), -1).max(axis=1, keepdims=True)
+    return np.asarray((np.arange(given.values.shape[1]) > last) & (last >= 0))
+
+
+def _find_offsets(found: ReadTerm, sharing: Mapping[Input, list[Input]]) -> None:
+    """In a next-step task, give an offset to each other input that has the targets' steps."""
+    term, tokens = found.term, found.term.tokens
+    for given in (each for each in term.inputs if each.offset is None and not each.feeds):
+        length = given.values.shape[1]
+        if tokens and not tokens.feeds and term.is_per_step:
+            is_as_long = abs(length - tokens.values.shape[1]) <= 1
+            if is_as_long and (given.see or given in sharing[tokens] or _keeps_pace(found, given)):
+                given.offset = _offset_beside(found, given, tokens)
+        elif given.see and length == term.targets.shape[1]:
+            given.offset = 0
+
+
+def _keeps_pace(found: ReadTerm, given: Input) -> bool:
+    """Whether later predictions read later steps of it, as they do not of a translator's source."""
+    if (reads := found.draft.prober.reads(found.streams[given])) is None:
+        return False
+    newest = np.where(found.term.scored, reads.last[found.placed.predictions[..., -1]], -1)
+    return any(len(np.unique(row[row >= 0])) > 1 for row in newest)
+
+
+def _offset_beside(found: ReadTerm, given: Input, tokens: Input) -> int:
+    """An input may be cut a step later than the tokens are, as the next question is."""
+    assert tokens.offset is not None
+    own = codes(given.values)
+    for other in (g for g in found.term.inputs if g.offset is not None and not g.feeds):
+        theirs = codes(other.values)
+        if theirs.shape == own.shape and len(np.unique(own)) > 2 and other.offset is not None:
+            for later, (a, b) in {1: (own, theirs), -1: (theirs, own)}.items():
+                if (a[:, :-1] == b[:, 1:])[~given.pads[:, 1:]].mean() > 0.9:
+                    return other.offset - later
+    later = _start(found.streams[given]) - _start(found.streams[tokens])
+    return tokens.offset - (later if abs(later) == 1 else 0)
+
+
+def _start(stream: Stream) -> int:
+    """For a slice of a longer tensor, the step at which it starts."""
+    shape, strides, offset = stream.source.pieces[0].geometry
+    if shape != stream.layout.shape or not strides[stream.layout.step_axis]:
+        return 0
+    return int(offset // strides[stream.layout.step_axis])
+
+
+def _find_layout(found: ReadTerm, markers: Sequence[Marker], tokenizer: Any) -> None:
+    term, tokens = found.term, found.term.steps
+    shape, content = tokens.values.shape[:2], [given.series for given in term.inputs]
+    grids = ((m.name, g) for m in markers if m.values.ndim == 2 for g in (m.values, m.values.T))
+    found.columns = {name: grid for name, grid in grids if grid.shape == shape}
+    found.columns |= {g.name: codes(g.values) for g in term.inputs if g.values.shape[:2] == shape}
+    apart = [m for m in markers if not m.is_derived and not _is_among(m.values, content[:1])]
+    if term.are_classes or is_two_valued(term.targets[term.scored]):
+        if documents := documents_in(tokens.pads, apart, term.at_steps(term.scored)):
+            tokens.documents, found.learnt["documents"] = documents[0], f"from {documents[1]}"
+    if tokenizer is not None and term.are_classes and tokens.holds == "equal":
+        term.turns = turns_in(
+            tokenizer, tokens.series, tokens.padding.sure if tokens.padding else tokens.pads
+        )
+
+
+def _is_among(values: Array, others: Sequence[Array]) -> bool:
+    grids = (values, values.T) if values.ndim == 2 else ()
+    return any(np.array_equal(g[:, : o.shape[1]], o) for g in grids for o in others)
+
+
+def find_repeats(terms: Sequence[ReadTerm]) -> None:
+    """The giveaways that lie in the targets' own series, for one line in all passes."""
+    shifted = [each for each in terms if each.term.tokens and each.term.is_per_step]
+    batches = []
+    for each in shifted:
+        term = each.term
+        is_real = term.scored & ~term.at_targets(term.steps.pads)
+        follows = is_real & np.pad(is_real[:, :-1], ((0, 0), (1, 0)))
+        follows &= term.positions(term.steps) < term.steps.values.shape[1]
+        others = {n: c for n, c in each.columns.items() if n != term.steps.name}
+        columns = {name: term.at_targets(values).astype(float) for name, values in others.items()}
+        batches.append((codes(each.placed.targets), follows, columns))
+    if any(follows.any() for _, follows, _ in batches) and (found := repeated_targets(batches)):
+        for each, judged in zip(shifted, found[1], strict=True):
+            before = each.term.positions(each.term.steps) - 1
+            how = f"holds the same answer {found[0]}"
+            each.term.steps.giveaways.append(
+                Giveaway(before, judged, how, each.term.steps.features)
+            )
+    for name in {given.name for each in terms for given in each.term.inputs if given.padding}:
+        own = [(t.term, g) for t in terms for g in t.term.inputs if g.name == name and g.padding]
+        if any(term.targets.shape[1] > 1 or given.values.shape[2] > 1 for term, given in own):
+            continue
+        rows = newest_is_target([(g.series, term.targets[:, 0], g.pads) for term, g in own])
+        for (term, given), is_short in zip(own, rows or (), strict=False):
+            newest = given.pads.shape[1] - 1 - given.pads[:, ::-1].argmin(axis=1)
+            how = "is the target in every row that is shorter than the batch"
+            given.giveaways.append(Giveaway(newest[:, None], is_short[:, None] & term.scored, how))

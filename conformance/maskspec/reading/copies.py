@@ -1,0 +1,162 @@
+"""Finding the targets again in an input, by value, since a batch is mostly cut outside torch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import log
+
+import numpy as np
+
+from maskspec.reading.series import Pairing, as_ids, codes, pooled, shares, trailing_run
+from maskspec_spec import tolerance
+from maskspec_spec.floats import Array, Bools
+
+_BUDGET = 2**23
+_USUAL_OFFSETS = range(-1, 4)
+
+
+@dataclass(frozen=True)
+class Copy:
+    offset: int
+    """The target of column t stands at step t + offset."""
+    surprise: float
+    """How far beyond chance it is, in nats. It counts from 0 on."""
+    features: Bools | None = None
+    """Those that hold the targets. None for all."""
+    is_hidden: bool = False
+    """Whether a mask token stands in the place of most of them, as for a masked language model."""
+
+
+def copy_in(pairings: Sequence[Pairing]) -> Copy | None:
+    """Of several features that hold the targets, those in which they come earliest."""
+    pairings = [_comparable(each) for each in pairings]
+    features = [(each.inputs.shape[2], each.targets.shape[2]) for each in pairings]
+    pairings = [each for each, own in zip(pairings, features, strict=True) if own == features[0]]
+    found: dict[int, Copy] = {}
+    for feature, of_targets, offsets in _promising(pairings):
+        fits = [fit for k in offsets if (fit := _fit(pairings, feature, of_targets, k))]
+        sure = [fit for fit in fits if fit.surprise > 0]
+        is_a_horizon = abs(pairings[0].inputs.shape[1] - pairings[0].scored.shape[1]) > 1
+        if not fits or (is_a_horizon and _is_periodic(sure, pairings[0])):
+            continue
+        most = max(fit.surprise for fit in fits)
+        near = [fit for fit in fits if fit.surprise >= most - abs(most) / 4]
+        found.setdefault(feature, min(near, key=lambda fit: (abs(fit.offset - 1), fit.offset)))
+    if not found:
+        return None
+    best = min(found.values(), key=lambda fit: (fit.surprise <= 0, fit.offset, -fit.surprise))
+    return replace(best, features=_features(pairings[0], best.offset))
+
+
+def _is_periodic(fits: Sequence[Copy], pairing: Pairing) -> bool:
+    """A horizon that stands several times in a window that never changes its course is no copy."""
+    return (
+        len(fits) > 1
+        and np.ptp(pairing.targets[pairing.scored]) > 0
+        and pairing.scored.shape[1] > 1
+    )
+
+
+def _comparable(pairing: Pairing) -> Pairing:
+    """Targets and inputs may differ in their float type. Whole steps come last, as one feature."""
+    inputs, targets = pairing.inputs, pairing.targets
+    inputs = as_ids(inputs) if targets.shape[2] == 1 else inputs
+    if inputs.dtype.kind == "f":
+        inputs, targets = inputs.astype(np.float32), targets.astype(np.float32)
+    if inputs.shape[2] == targets.shape[2] > 1:
+        inputs, targets = (np.dstack([each, codes(each)]) for each in (inputs, targets))
+    return Pairing(inputs, targets, pairing.scored)
+
+
+def _promising(pairings: Sequence[Pairing]) -> Iterator[tuple[int, int, list[int]]]:
+    """A feature of the input, one of the targets, and the offsets at which most of a sample match."""
+    pairing = max(pairings, key=lambda each: each.scored.sum())
+    rows, columns = pairing.sample(_BUDGET)
+    count = pairing.targets.shape[2]
+    for of_targets in dict.fromkeys([count - 1, 0, count // 2, max(count - 2, 0)]):
+        equal = pairing.inputs[rows] == pairing.targets[rows, columns, of_targets][:, None, None]
+        hits = pairing.by_offset(columns, equal)
+        tries = pairing.by_offset(columns, np.ones((*equal.shape[:2], 1)))
+        excess = np.nan_to_num((hits - tries * equal.mean()) / np.sqrt(tries))
+        for feature in np.argsort(-excess.max(axis=0))[:4].tolist():
+            best = np.argsort(-excess[:, feature])[:6]
+            offsets = best[hits[best, feature] > 0] + 1 - pairing.scored.shape[1]
+            yield feature, of_targets, [*{*offsets.tolist(), 0, 1}]
+
+
+def _fit(pairings: Sequence[Pairing], feature: int, of_targets: int, offset: int) -> Copy | None:
+    parts = []
+    for each in pairings:
+        series, (rows, columns) = each.inputs[..., feature], each.cells(offset)
+        at = rows, columns + offset
+        # A value that seldom changes is much like the last one.
+        run = trailing_run(series)
+        repeats = (series[:, 1:] == series[:, :-1])[~run[:, :-1]]
+        chances = shares(series.ravel()).reshape(series.shape)[at]
+        chances = np.maximum(chances, repeats.mean() if repeats.size else 0)
+        may_be_a_pad = (run & (series == _commonest(series[:, -1])))[at] & (series.shape[1] > 1)
+        parts.append((series[at], each.targets[rows, columns, of_targets], chances, may_be_a_pad))
+    held, wanted, chances, may_be_a_pad = pooled(parts)
+    chances = np.maximum(chances, shares(held) - 1 / max(len(held), 1))
+    is_equal = held == wanted
+    counted = np.ones(len(held), bool)
+    if not is_equal.all():  # Rows may have been shifted first, and padded afterwards.
+        counted = ~may_be_a_pad
+    is_hidden = False
+    if not is_equal[counted].all():  # Some inputs may have been replaced, as by word dropout.
+        filler = _commonest(held[counted & ~is_equal])
+        is_hidden = _hides_targets(pairings[0], feature, offset, filler)
+        counted &= held != filler
+        if not (counted.any() and chances[counted].mean() < tolerance.RARELY_EQUAL):
+            return None
+    share = is_equal[counted].mean() if counted.any() else 0
+    if share < tolerance.HALF_MATCHING and not is_hidden:
+        return None
+    misses = (~is_equal[counted]).sum()
+    surprise = -np.log(chances[counted & is_equal]).sum()
+    surprise -= misses and misses * (1 - log(1 - share))  # There are many ways to choose them.
+    shape = pairings[0].inputs.shape
+    is_usual = offset in _USUAL_OFFSETS or (
+        pairings[0].scored.shape[1] == 1 and offset == shape[1] - 1
+    )
+    tried = shape[2] * (1 if is_usual else 100 * shape[1])
+    return Copy(offset, float(surprise + log(tolerance.CHANCE_OF_A_MATCH / tried)), None, is_hidden)
+
+
+def _commonest(values: Array) -> float:
+    distinct, counts = np.unique(values, return_counts=True)
+    return float(distinct[counts.argmax()])
+
+
+def _hides_targets(pairing: Pairing, feature: int, offset: int, filler: float) -> bool:
+    """Whether one value fills most scored steps and no others, among steps that are not scored."""
+    is_scored = np.zeros(pairing.inputs.shape[:2], bool)
+    rows, columns = pairing.cells(offset)
+    is_scored[rows, columns + offset] = True
+    is_filled = pairing.inputs[..., feature] == filler
+    has_gaps = (np.diff(is_scored.astype(int), prepend=0) > 0).sum(axis=1).max() > 1
+    is_sparse = has_gaps or is_scored.mean() < tolerance.RARELY_EQUAL
+    return bool(is_sparse and is_filled.sum() * 3 >= len(rows) and not is_filled[~is_scored].any())
+
+
+def _features(pairing: Pairing, offset: int) -> Bools | None:
+    rows, columns = (each[:256] for each in pairing.cells(offset))
+    held, wanted = pairing.inputs[rows, columns + offset], pairing.targets[rows, columns]
+    if held.shape[1] == 1 or (held.shape == wanted.shape and (held == wanted).mean() > 0.5):
+        return None
+    is_equal = np.stack([(held == each[:, None]).mean(axis=0) for each in wanted.T]).max(axis=0)
+    found = is_equal >= is_equal.max() * 0.9
+    return np.asarray(found[:-1] if held.shape == wanted.shape else found)
+
+
+def in_another_order(inputs: Array, targets: Array) -> bool:
+    """Whether most triples of these consecutive targets are triples of the input's steps too."""
+
+    def triples(series: Array) -> set[tuple[float, ...]]:
+        return set(zip(series, series[1:], series[2:], strict=False))
+
+    ids, wanted = as_ids(inputs), triples(targets)
+    is_telling = len(np.unique(targets)) ** 3 > 20 * ids.size and len(wanted) > 8
+    if ids.shape[2] > 1 or not is_telling:
+        return False
+    orders = ids[..., 0].ravel(), ids[..., 0].T.ravel()
+    return any(len(wanted & triples(order)) * 2 > len(wanted) for order in orders)

@@ -1,0 +1,251 @@
+"""Inputs that give a target away without being equal to it.
+
+Only exact relations count, each holding on every cell where it could, far beyond chance. A price
+is much like the last one, and that is no leak.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import lgamma, log
+
+import numpy as np
+
+from maskspec.reading.series import Pairing, as_ids, codes, pooled, shares, trailing_run
+from maskspec_spec import tolerance
+from maskspec_spec.floats import Array, Bools
+
+_BUDGET = 2**22
+_BEYOND_CHANCE = -log(tolerance.CHANCE_OF_A_GIVEAWAY)
+
+Evidence = tuple[float, float]
+"""The share of the cells on which a relation holds, and its surprise in nats if that is all."""
+
+
+@dataclass(frozen=True)
+class Relation:
+    offset: int
+    features: Bools | None
+    how: str
+    determines: bool
+    """Whether the input says all of the target, and so holds it in another form."""
+
+
+@dataclass(frozen=True)
+class _Series:
+    """How to get one number for each step out of an input."""
+
+    feature: int | None
+    """None for all features at once."""
+    form: str = "values"
+
+    def of(self, inputs: Array) -> Array:
+        values = codes(inputs) if self.feature is None else inputs[..., self.feature].astype(float)
+        if self.form == "changes":
+            return np.diff(values, axis=1, prepend=np.nan)
+        return values % 2 if self.form == "parity" else values
+
+
+def relation_in(pairings: Sequence[Pairing], features: Bools | None = None) -> Relation | None:
+    """The relation of the earliest step, among these features of the input."""
+    whole = pairings[0].inputs.shape[2]
+    chosen = np.arange(whole) if features is None else np.flatnonzero(features)
+    pairings = [
+        Pairing(as_ids(each.inputs[..., chosen]), each.targets[..., -1:], each.scored)
+        for each in pairings
+        if each.inputs.shape[2] == whole
+    ]
+    is_discrete = all((each.targets[each.scored] % 1 == 0).all() for each in pairings)
+    for offset, series in sorted(_promising(pairings, is_discrete), key=lambda pair: pair[0]):
+        cells = _cells(pairings, series, offset)
+        for test, how, determines in _tests(series, is_discrete) if len(cells[0]) > 2 else ():
+            share, surprise = test(*cells)
+            if (
+                share == 1
+                and surprise > _BEYOND_CHANCE
+                and not _is_a_rule(pairings, series, offset, test)
+            ):
+                is_one = series.feature is not None and pairings[0].inputs.shape[2] == len(chosen)
+                own = np.arange(whole) == chosen[series.feature] if is_one else features
+                return Relation(offset, None if whole == 1 else own, how, determines)
+    return None
+
+
+def _tests(series: _Series, is_discrete: bool) -> list[tuple[Callable[..., Evidence], str, bool]]:
+    if series.form == "changes":
+        how = "changes in the direction that the target says"
+        tests = [_in_order, _determines] if is_discrete else [_up_to_scale, _of_one_sign]
+        return [(test, how, False) for test in tests]
+    if not is_discrete:
+        return [(_up_to_scale, "equals the target, up to scale", True)]
+    tests = [(test, "determines the target", True) for test in (_in_order, _determines)]
+    return [*tests, (_is_determined, "is determined by the target", False)]
+
+
+def _promising(pairings: Sequence[Pairing], is_discrete: bool) -> set[tuple[int, _Series]]:
+    """The offsets and features that correlate best, and those that are usual for ids."""
+    pairing = max(pairings, key=lambda each: each.scored.sum())
+    (_, steps, count), width = pairing.inputs.shape, pairing.scored.shape[1]
+    rows, columns = pairing.sample(_BUDGET)
+    y, found = pairing.targets[rows, columns][..., None], set()
+    values = np.nan_to_num(pairing.inputs[rows].astype(float))
+    for form, x in (
+        ("values", values),
+        ("changes", np.diff(values, axis=1, prepend=values[:, :1])),
+    ):
+        ones = np.ones((*x.shape[:2], 1))
+        terms = ones, x, y * ones, x * x, y * y * ones, x * y
+        n, sx, sy, sxx, syy, sxy = (pairing.by_offset(columns, each) for each in terms)
+        explained = (n * sxy - sx * sy) ** 2 / ((n * sxx - sx**2) * (n * syy - sy**2))
+        scores = (n - 2) * -np.log1p(-np.nan_to_num(explained, posinf=0).clip(0, 1 - 1e-9))
+        for best in np.argsort(-scores, axis=None)[:4].tolist():
+            found.add((best // count + 1 - width, _Series(best % count, form)))
+    are_ids = np.flatnonzero((values % 1 == 0).all(axis=(0, 1)) & (np.ptp(values, axis=(0, 1)) > 0))
+    series = [_Series(n, form) for n in are_ids[:16].tolist() for form in ("values", "parity")]
+    series += [_Series(None)] if count > 1 else []
+    offsets = {start + k for start in (0, steps - width) for k in (-1, 0, 1, 2)}
+    return found | {(offset, each) for offset in offsets for each in series if is_discrete}
+
+
+def _cells(pairings: Sequence[Pairing], series: _Series, offset: int) -> list[Array]:
+    """The inputs, the targets, and what tells two cells from one that overlapping rows repeat."""
+    parts = []
+    for each in pairings:
+        values, whole = series.of(each.inputs), codes(each.inputs)
+        rows, columns = each.cells(offset)
+        at, targets = (rows, columns + offset), each.targets[..., 0]
+        runs = [trailing_run(whole), trailing_run(whole[:, ::-1])[:, ::-1]]
+        is_pad = sum(run & (run.sum(axis=1, keepdims=True) > 1) & ~run.all() for run in runs) > 0
+        context = np.broadcast_to(codes(whole[:, None, :]), whole.shape)[at]
+        if each.scored.shape[1] > 1:
+            before = np.diff(whole, axis=1, prepend=np.nan)[at]
+            context = before + np.pi * np.diff(targets, axis=1, prepend=np.nan)[rows, columns]
+        keep = ~np.isnan(values[at]) & ~(is_pad[at] & (len(np.unique(whole)) > 2))
+        parts.append((values[at][keep], targets[rows, columns][keep], context[keep]))
+    return pooled(parts)
+
+
+def _is_a_rule(
+    pairings: Sequence[Pairing], series: _Series, offset: int, test: Callable[..., Evidence]
+) -> bool:
+    """Whether a neighbouring step says nearly as much, as in data that counts or drifts."""
+    values = series.of(pairings[0].inputs)
+    if (values == values[:, :1]).all():
+        return False
+    beside = (_cells(pairings, series, offset + k) for k in (-1, 1))
+    return any(
+        len(x) > 2 and test(x, y, context)[0] > tolerance.MATCHING for x, y, context in beside
+    )
+
+
+def _up_to_scale(x: Array, y: Array, _: Array) -> Evidence:
+    x, y = np.unique(np.stack([x, y]), axis=1)
+    if not (np.ptp(x) and np.ptp(y) and np.isfinite([x, y]).all()):
+        return 0, 0
+    slope = np.cov(x, y)[0, 1] / x.var(ddof=1)
+    errors = np.abs(y - y.mean() - slope * (x - x.mean())) / y.std()
+    return float((errors < tolerance.UP_TO_SCALE).mean()), (len(x) - 2) * -log(
+        tolerance.UP_TO_SCALE
+    )
+
+
+def _in_order(x: Array, y: Array, _: Array) -> Evidence:
+    """Whether thresholds on x give y. A change of 0 says nothing."""
+    x, y = np.unique(np.stack([x, y])[:, x != 0], axis=1)
+    if len(x) < 3 or len(np.unique(x)) < len(x):
+        return 0, 0
+    share = max((y == np.sort(y)).mean(), (y == np.sort(y)[::-1]).mean())
+    counts = np.unique(y, return_counts=True)[1]
+    return float(share), lgamma(len(y) + 1) - sum(lgamma(count + 1) for count in counts)
+
+
+def _of_one_sign(x: Array, y: Array, context: Array) -> Evidence:
+    return _in_order(x, (y > 0).astype(float), context)
+
+
+def _determines(x: Array, y: Array, context: Array) -> Evidence:
+    order = np.argsort(np.isnan(context), kind="stable")
+    x, y, context = x[order], y[order], context[order]
+    _, firsts, inverse = np.unique(x, return_index=True, return_inverse=True)
+    first = firsts[inverse]
+    is_repeat, agrees = first != np.arange(len(x)), y == y[first]
+    if not is_repeat.any():
+        return 0, 0
+    is_news = is_repeat & ~np.isnan(context) & (context != context[first])
+    return float(agrees[is_repeat].mean()), float(-np.log(shares(y)[is_news]).sum())
+
+
+def _is_determined(x: Array, y: Array, context: Array) -> Evidence:
+    return _determines(y, x, context)
+
+
+def repeated_targets(
+    batches: Sequence[tuple[Array, Bools, Mapping[str, Array]]],
+) -> tuple[str, list[Bools]] | None:
+    """The targets that are sure to equal the one before, and what picks them out.
+
+    Each batch has its targets, which of them follow another, and the batch's columns beside them.
+    """
+    same = [np.pad(y[:, 1:] == y[:, :-1], ((0, 0), (1, 0))) for y, _, _ in batches]
+    is_same = np.concatenate(
+        [each[follows] for each, (_, follows, _) in zip(same, batches, strict=True)]
+    )
+    chance = shares(np.concatenate([y[follows] for y, follows, _ in batches])).mean()
+    for how, pick in _pickers(*batches[0]):
+        picked = [pick(y, columns) & follows for y, follows, columns in batches]
+        is_picked = np.concatenate(
+            [p[follows] for p, (_, follows, _) in zip(picked, batches, strict=True)]
+        )
+        if is_picked.any() and is_same[is_picked].all() and not is_picked.all():
+            elsewhere = max(chance, is_same[~is_picked].mean())
+            # A column that repeats exactly where the target does holds the target itself.
+            is_the_target = not is_same[~is_picked].any() and chance > tolerance.RARELY_EQUAL
+            if is_picked.sum() * -log(elsewhere) > _BEYOND_CHANCE and not is_the_target:
+                return how, picked
+    return None
+
+
+def _pickers(
+    targets: Array, follows: Bools, columns: Mapping[str, Array]
+) -> Iterator[tuple[str, Callable[[Array, Mapping[str, Array]], Bools]]]:
+    def column(y: Array, found: Mapping[str, Array], name: str) -> Array:
+        return found.get(name, np.full(y.shape, np.nan))
+
+    for name, values in columns.items():
+        if _determines(values[follows], targets[follows], np.arange(follows.sum()) + 0.0)[0] == 1:
+            if len(np.unique(values[follows])) * 4 < follows.sum():
+                continue
+        yield (
+            f"wherever {name} repeats",
+            lambda y, found, n=name: np.diff(column(y, found, n), axis=1, prepend=np.nan) == 0,  # type: ignore[misc]
+        )
+        is_same = np.diff(targets, axis=1, prepend=np.nan) == 0
+        always = np.setdiff1d(values[follows & is_same], values[follows & ~is_same])
+        for value in sorted(always, key=lambda each: -(values[follows] == each).sum())[:2]:
+            yield (
+                f"wherever {name} is {value:g}",
+                lambda y, found, n=name, v=value: column(y, found, n) == v,  # type: ignore[misc]
+            )
+    for period in range(2, 9):
+        for phase in range(period):
+            yield (
+                f"at one step in every {period}",
+                lambda y, _, p=period, r=phase: np.indices(y.shape)[1] % p == r,  # type: ignore[misc]
+            )
+
+
+def newest_is_target(batches: Sequence[tuple[Array, Array, Bools]]) -> list[Bools] | None:
+    """The rows whose one target is their newest real id, if that is so in every short row.
+
+    Each batch has its ids, its targets, and its pads.
+    """
+    found, surprise = [], 0.0
+    for ids, targets, pads in batches:
+        newest = ids[np.arange(len(ids)), ids.shape[1] - 1 - pads[:, ::-1].argmin(axis=1)]
+        is_short = pads.any(axis=1) & ~pads.all(axis=1) & ~np.isnan(targets)
+        if (newest != targets)[is_short].any():
+            return None
+        repeats = (ids[:, 1:] == ids[:, :-1])[~pads[:, 1:] & ~pads[:, :-1]]
+        chance = max(shares(ids[~pads]).mean(), repeats.mean() if repeats.size else 0)
+        surprise -= is_short.sum() * log(chance)
+        found.append(is_short)
+    return found if surprise > _BEYOND_CHANCE else None

@@ -1,0 +1,144 @@
+"""The tensors of the batch that predictions are computed from."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskspec.reading.layouts import Layout, layouts
+from maskspec.reading.passes import Pass
+from maskspec.tape.graph import Value, ancestors, descendants
+from maskspec_spec.floats import Array
+
+FEWEST_PIECES = 3
+"""So many calls from one line, each with one step, are a loop over the steps."""
+_POOL = 4
+"""A tensor with so many times an input's cells is a data set, and no longer the batch."""
+_KEEP_STEPS_APART = ("embedding", "one_hot", "dropout", "cat", "stack", "native_layer_norm")
+
+
+@dataclass(eq=False)
+class Source:
+    """One tensor, or those that a loop gives a model one after another."""
+
+    name: str
+    pieces: Sequence[Value]
+    feeds: Sequence["Source"] = field(default_factory=list)
+    """For one that lies before the model's arguments, the arguments that are computed from it."""
+
+    @cached_property
+    def array(self) -> Array:
+        parts = [
+            each.kept.float() if each.dtype == torch.bfloat16 else each.kept for each in self.pieces
+        ]
+        whole = parts[0] if len(parts) == 1 else torch.stack([each.squeeze() for each in parts])
+        return whole.numpy(force=True)
+
+    @property
+    def is_real(self) -> bool:
+        return self.pieces[0].dtype.is_floating_point
+
+    def layouts(self) -> list[Layout]:
+        return list(layouts(self.array.shape, self.is_real))
+
+    def as_tensors(self, array: Array, dtype: torch.dtype | None = None) -> dict[Value, Tensor]:
+        """An array of this one's shape, in the place of its pieces."""
+        parts = torch.from_numpy(np.ascontiguousarray(array)).reshape(len(self.pieces), -1)
+        return {
+            piece: torch.empty_like(piece.kept, dtype=dtype).copy_(part.view(piece.shape))
+            for piece, part in zip(self.pieces, parts, strict=True)
+        }
+
+
+def sources_of(step: Pass, predictions: Sequence[Value]) -> list[Source]:
+    """The model's arguments. Where there is no module, what meets the weights."""
+    values = ancestors(predictions, lambda value: value.is_learned)
+    found = {each for entry in values if not entry.is_learned for each in _given(entry)}
+    usable = [
+        v
+        for v in found
+        if not v.is_made_up and v.size and v.geometry.strides and not v.dtype.is_complex
+    ]
+    groups: dict[object, list[Value]] = defaultdict(list)
+    for value in sorted(usable, key=lambda value: value.number):
+        site = value.given_at or (value.node and value.node.site)
+        is_one_step = sum(size > 1 for size in value.shape) <= 1 + value.dtype.is_floating_point
+        groups[(site, value.name, value.shape) if site and is_one_step else value].append(value)
+    pieces = [[v] for group in groups.values() if len(group) < FEWEST_PIECES for v in group]
+    pieces += [group for group in groups.values() if len(group) >= FEWEST_PIECES]
+    sources = [Source(_name(step, each[0]), each) for each in pieces]
+    sources.sort(key=lambda source: (not source.pieces[0].name, source.pieces[0].number))
+    sources += _before(step, sources)
+    seen = Counter[str]()
+    for source in sources:
+        seen[source.name] += 1
+        source.name += f"_{seen[source.name]}" if seen[source.name] > 1 else ""
+    return sources
+
+
+def _given(entry: Value) -> Iterator[Value]:
+    """Go back through what a module computed from its arguments, and through plain reshapes."""
+
+    def is_derived(value: Value) -> bool:
+        node = value.node
+        if value.name or node is None:
+            return False
+        return node.in_module or (node.is_view and node.inputs[0].size == value.size)
+
+    return (value for value in ancestors([entry], is_derived) if not is_derived(value))
+
+
+def _name(step: Pass, value: Value) -> str:
+    """A variable's name says more than the `input` of torch's own layers."""
+    if value.name not in ("", "input"):
+        return value.name
+    for each in reversed(ancestors([value], lambda each: len(each.inputs) == 1)):
+        if each.variable:
+            return each.variable
+    users = (each.node for each in step.values if each.node and value in each.inputs)
+    site = value.given_at or next((node.site for node in users), None)
+    return f"input@{site}" if site else "input"
+
+
+def _before(step: Pass, sources: Sequence[Source]) -> list[Source]:
+    """Tensors of the batch from which the script computed the arguments, as for a feature."""
+    given = {piece for source in sources for piece in source.pieces}
+    largest = _POOL * max((source.array.size for source in sources), default=0)
+    fed: dict[Value, list[Source]] = defaultdict(list)
+    for source in sources:
+        for value in ancestors(source.pieces, lambda value: value.size <= largest):
+            is_a_batch = value.size <= largest and len(value.shape) > 1 and value.geometry.strides
+            if is_a_batch and value not in source.pieces and not value.dtype.is_complex:
+                fed[value].append(source)
+    # What is only a step on the way from another such tensor tells nothing new.
+    named = [v for v in fed if v not in given and (v.variable or not _is_pointwise(v))]
+    return [Source(_name(step, value), [value], fed[value]) for value in reversed(named)]
+
+
+def _is_pointwise(value: Value) -> bool:
+    return bool(value.node and value.node.is_pointwise)
+
+
+def is_embedded(value: Value, step: Pass) -> bool:
+    derived = descendants([value], (v for v in step.values if v.node and v.node.is_view))
+    lookups = (each for each in step.values if each.node and each.node.name == "embedding")
+    return any(lookup.inputs[1] in derived for lookup in lookups)
+
+
+def joined_step_by_step(sources: Sequence[Source], step: Pass) -> set[frozenset[Source]]:
+    """The pairs that are added or joined before any steps are mixed. They share their steps."""
+    unmixed: dict[Value, frozenset[Source]] = {}
+    for source in sources:
+        unmixed |= dict.fromkeys(source.pieces, frozenset([source]))
+    for value in step.values:
+        node = value.node
+        if node is None or value in unmixed:
+            continue
+        is_linear = node.name in ("mm", "addmm", "index") and any(v.is_weight for v in node.inputs)
+        if node.is_view or node.is_pointwise or is_linear or node.name in _KEEP_STEPS_APART:
+            unmixed[value] = frozenset().union(*(unmixed.get(v, ()) for v in node.inputs))
+    return {frozenset((a, b)) for met in {*unmixed.values()} for a in met for b in met if a != b}

@@ -1,0 +1,192 @@
+"""Finding an input's pads: by any mask of the batch, or else by a constant run at one end."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from math import log
+
+import numpy as np
+
+from maskspec.reading.series import trailing_run
+from maskspec_spec import tolerance
+from maskspec_spec.floats import Array, Bools
+from maskspec_spec.training import Padding
+
+
+@dataclass(frozen=True)
+class Marker:
+    """A tensor that may mark the pads: a mask of any form, or each row's length."""
+
+    name: str
+    values: Array
+    is_given: bool = False
+    """Whether the model is given it, and does not embed it."""
+    is_derived: bool = False
+    """Whether the model has made it."""
+
+    def marked(self, rows: int, steps: int) -> Iterator[tuple[Bools, bool]]:
+        """Each reading of it as (rows, steps), and whether it has just that shape."""
+        values = self.values
+        if values.shape == (rows,) and values.dtype.kind in "iu" and values.min() > 0:
+            for longer in (0, 1) if values.max() <= steps + 1 else ():
+                is_exact = not longer and values.max() == steps
+                yield np.arange(steps) >= values[:, None] - longer, is_exact
+        for grid in (values, values.T) if values.ndim == 2 else ():
+            if len(grid) == rows and 0 <= grid.shape[1] - steps <= 1 and is_two_valued(grid):
+                for start in range(grid.shape[1] - steps + 1):
+                    for value in np.unique(grid):
+                        yield grid[:, start : start + steps] == value, grid.shape[1] == steps
+
+
+def is_two_valued(values: Array) -> bool:
+    return bool(values.size and ((values == values.min()) | (values == values.max())).all())
+
+
+@dataclass(frozen=True)
+class Steps:
+    """One input's steps, and what is known of them."""
+
+    series: Array
+    """(rows, steps), equal where all features are."""
+    are_ids: bool
+    beside: Sequence[Array] = ()
+    """The same for the inputs that share these steps."""
+    unscored: Bools | None = None
+    """The steps after each row's last scored target."""
+    pad_ids: Collection[int] = ()
+    start_ids: Collection[int] = ()
+    scored_ids: Collection[float] = ()
+    is_only_one_of_its_shape: bool = False
+
+
+def padding_of(steps: Steps, markers: Sequence[Marker]) -> Padding | None:
+    shape, found = steps.series.shape, []
+    masks = [(m, cells, is_exact) for m in markers for cells, is_exact in m.marked(*shape)]
+    for is_left in (False, True):
+        order = slice(None, None, -1 if is_left else 1)
+        oriented = [(marker, cells[:, order], is_exact) for marker, cells, is_exact in masks]
+        if side := _at_the_end(steps, order, oriented):
+            found.append(Padding(side.pads[:, order], side.sure[:, order], side.source))
+    found = found or _by_a_mask_alone(steps, masks)
+    if not found:
+        return None
+    sources = " and ".join(dict.fromkeys(each.source for each in found))
+    return Padding(found[0].pads | found[-1].pads, found[0].sure | found[-1].sure, sources)
+
+
+def _is_at_the_end(cells: Bools) -> bool:
+    return bool(cells.any() and (cells[:, 1:] >= cells[:, :-1]).all() and not cells.all())
+
+
+def _at_the_end(
+    steps: Steps, order: slice, masks: Sequence[tuple[Marker, Bools, bool]]
+) -> Padding | None:
+    """For pads on the left, everything is reversed."""
+    series, is_left = steps.series[:, order], order.step < 0
+    runs = trailing_run(series)
+    lasts, inverse = np.unique(series[:, -1], return_inverse=True)
+    filler = lasts[np.bincount(inverse, runs.sum(axis=1)).argmax()]
+    run = runs & (series[:, -1:] == filler)
+    lengths = run.sum(axis=1)
+    fitting = [(f"from {marker.name}", cells) for marker, cells, _ in masks]
+    if steps.unscored is not None and not is_left:
+        fitting.append(("from the loss's mask", steps.unscored))
+    fitting = [
+        (source, cells)
+        for source, cells in fitting
+        if _is_at_the_end(cells) and not (cells & ~run).any() and cells.sum(axis=1).max() > 1
+    ]
+    is_beyond_chance = _is_beyond_chance(steps, series, run, runs, filler) and all(
+        _is_constant(other[:, order], run) for other in steps.beside
+    )
+    if fitting:
+        source, masked = max(fitting, key=lambda pair: pair[1].sum())
+        # A mask that leaves one pad in each row is a step too long, unless that is a stop token.
+        more = (lengths - masked.sum(axis=1))[lengths > 0]
+        if is_left or not is_beyond_chance or not more.all():
+            return Padding(masked, masked, source)
+        one_more = run & np.pad(masked, ((0, 0), (0, 1)), constant_values=True)[:, 1:]
+        return Padding(one_more if np.median(more) == 1 else run, masked, source)
+    if not is_beyond_chance or (is_left and steps.are_ids and filler in steps.scored_ids):
+        return None  # An id that is predicted as well starts a row, as in a window of n-grams.
+    inner = run & np.pad(run, ((0, 0), (1, 0)))[:, :-1]
+    source = f"by a run of {filler:g}" if steps.are_ids else "by a constant run"
+    if is_left:
+        has_a_start = steps.are_ids and (filler in steps.start_ids or lengths.min() == 1)
+        return Padding(*[inner if has_a_start else run] * 2, source)
+    return Padding(run, inner if steps.are_ids else run, source)
+
+
+def _is_constant(series: Array, run: Bools) -> bool:
+    """Inputs may be a step apart, so the first pad of each row may differ."""
+    inner = run & np.pad(run, ((0, 0), (1, 0)))[:, :-1]
+    width = min(series.shape[1], run.shape[1])
+    return len(np.unique(series[:, -width:][inner[:, -width:]])) <= 1
+
+
+def _is_beyond_chance(steps: Steps, series: Array, run: Bools, runs: Bools, filler: float) -> bool:
+    lengths, is_filler = run.sum(axis=1), (series == filler) & ~run
+    if is_two_valued(series) or lengths.max() < 2:
+        return False
+    if steps.are_ids and filler in steps.pad_ids and not is_filler[:, 1:-1].any():
+        return True
+    if not (np.ptp(lengths) or (len(lengths) == 1 and steps.are_ids)):
+        return False
+    repeats = (series[:, 1:] == series[:, :-1])[~run[:, 1:]]
+    of_others = runs[lengths == 0].sum(axis=1)
+    chance = max(
+        (is_filler.sum() + 1) / ((~run).sum() + 2),
+        (is_filler[:, 1:] & is_filler[:, :-1]).sum() / (is_filler.sum() + 1),
+        repeats.mean() if repeats.size else 1,
+        1 - 1 / of_others.mean() if len(of_others) > 3 else 0,
+    )
+    total, rows = lengths.sum(), len(lengths)
+    seen = total / (total + rows)  # How likely a run is to go on, were its length geometric.
+    if seen <= chance:
+        return False
+    surprise = total * log(seen / chance) + rows * log((1 - seen) / (1 - chance))
+    return bool(surprise > -log(tolerance.CHANCE_OF_A_RUN))
+
+
+def _by_a_mask_alone(steps: Steps, masks: Sequence[tuple[Marker, Bools, bool]]) -> list[Padding]:
+    """Pads may hold anything. A mask's sense is then known from a row that it leaves whole."""
+    for marker, cells, is_exact in masks if steps.is_only_one_of_its_shape else ():
+        is_right, is_left = _is_at_the_end(cells), _is_at_the_end(cells[:, ::-1])
+        has_a_whole_row = not cells.any(axis=1).all() and not cells.all(axis=1).any()
+        is_unscored = steps.unscored is not None and not (cells & ~steps.unscored).any()
+        if marker.is_given and is_exact:
+            if (has_a_whole_row and (is_right or is_left)) or (is_right and is_unscored):
+                return [Padding(cells, cells, f"from {marker.name}")]
+    return []
+
+
+def documents_in(pads: Bools, markers: Sequence[Marker], scored: Bools) -> tuple[Array, str] | None:
+    """Each step's document, by a count that restarts, numbered segments or cumulative lengths."""
+    rows, steps = pads.shape
+    follows = ~pads[:, 1:] & ~pads[:, :-1]
+    for marker in (each for each in markers if each.values.dtype.kind in "iu"):
+        values, starts = marker.values.astype(int), np.zeros(pads.shape, bool)
+        if values.ndim == 1 and len(values) > 2 and values[0] == 0 and values[-1] == pads.size:
+            if (np.diff(values) > 0).all() and np.diff(values).max() > 1:
+                starts.ravel()[values[1:-1]] = True
+        for grid in (values, values.T) if values.ndim == 2 else ():
+            if len(grid) in (1, rows) and 0 <= grid.shape[1] - steps <= 1 and not starts.any():
+                grid = np.broadcast_to(grid[:, :steps], pads.shape)
+                # A mask of the prompt numbers two segments, and so does one of the pads.
+                if is_two_valued(grid) and not np.ptp(grid[scored]):
+                    continue
+                starts[:, 1:] = _starts(grid, follows, pads, marker.is_given)
+        if starts[:, 1:][follows].any():
+            starts[:, 0] = False
+            return starts.cumsum(axis=1), marker.name
+    return None
+
+
+def _starts(grid: Array, follows: Bools, pads: Bools, is_given: bool) -> Bools:
+    changes, firsts = np.diff(grid, axis=1), grid[np.arange(len(grid)), pads.argmin(axis=1)]
+    restarts = follows & (changes != 1)
+    is_a_count = firsts.max() <= 2 and (grid[:, 1:][restarts] == firsts.min()).all()
+    if is_a_count and not np.ptp(firsts) and 2 * restarts.sum() < follows.sum():
+        return np.asarray(restarts)
+    rises = follows & (changes == 1)
+    is_numbering = np.isin(changes[follows], (0, 1)).all() and 2 * rises.sum() < follows.sum()
+    return np.asarray(rises & bool(is_given and is_numbering and firsts.max() <= 1))

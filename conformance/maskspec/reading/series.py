@@ -1,0 +1,80 @@
+"""An input or a term's targets as numbers along the steps, and the cells of both at an offset."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from maskspec_spec.floats import Array, Bools
+
+
+def codes(values: Array) -> Array:
+    """One number for each step of (rows, steps, features), equal where all features are."""
+    if values.shape[2] == 1:
+        return values[..., 0].astype(float)
+    mixture = np.random.default_rng(0).uniform(1, 2, values.shape[2])
+    return np.asarray((np.nan_to_num(values.astype(np.float32)) * mixture).sum(axis=2))
+
+
+def is_one_hot(values: Array) -> bool:
+    """A step may also be all zeros, as a pad is."""
+    is_binary = values.shape[2] > 1 and ((values == 0) | (values == 1)).all()
+    return bool(is_binary and values.sum(axis=2).max() == 1)
+
+
+def as_ids(values: Array) -> Array:
+    """One-hot features as the ids that they stand for, and -1 for none."""
+    if not is_one_hot(values):
+        return values
+    return np.where(values.any(axis=2), values.argmax(axis=2), -1)[..., None]
+
+
+def trailing_run(series: Array) -> Bools:
+    """The steps from which on a row holds only its last value."""
+    return np.logical_and.accumulate((series == series[:, -1:])[:, ::-1], axis=1)[:, ::-1]
+
+
+def shares(values: Array) -> Array:
+    """For each, the share of them all that equal it."""
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray(counts[inverse] / max(len(values), 1))
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """An input and the targets, in one batch. Both are (rows, steps, features)."""
+
+    inputs: Array
+    targets: Array
+    scored: Bools
+
+    def cells(self, offset: int) -> tuple[Array, Array]:
+        """The row and column of each scored target that has an input `offset` steps on."""
+        rows, columns = np.nonzero(self.scored)
+        is_inside = (columns + offset >= 0) & (columns + offset < self.inputs.shape[1])
+        return rows[is_inside], columns[is_inside]
+
+    def sample(self, budget: int) -> tuple[Array, Array]:
+        """So many scored targets that comparing each with its whole row is within the budget.
+
+        Each row's first is among them, since a window may overlap its horizon by that one alone.
+        """
+        rows, columns = np.nonzero(self.scored)
+        count = int(np.clip(budget // self.inputs[0].size, 8, 512))
+        firsts = np.unique(rows, return_index=True)[1][: count // 2]
+        others = np.random.default_rng(0).permutation(len(rows))[: count - len(firsts)]
+        chosen = np.union1d(firsts, others)
+        return rows[chosen], columns[chosen]
+
+    def by_offset(self, columns: Array, terms: Array) -> Array:
+        """Sum (sampled targets, steps, features) by offset. Entry 0 is for 1 - columns."""
+        width, steps = self.scored.shape[1], self.inputs.shape[1]
+        totals = np.zeros((width + steps - 1, terms.shape[2]))
+        for column, term in zip(columns, terms, strict=True):
+            totals[width - 1 - column : width - 1 - column + steps] += term
+        return totals
+
+
+def pooled(parts: Sequence[Sequence[Array]]) -> list[Array]:
+    """Several batches' arrays, joined."""
+    return [np.concatenate(each) for each in zip(*parts, strict=True)]

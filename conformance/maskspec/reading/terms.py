@@ -1,0 +1,290 @@
+"""Where a prediction meets its target: found by walking back from the loss until a weight applies.
+
+The batch joins that tail in other roles too, as a mask, a weight or a choice of output. So each
+meeting has a rank, and on each path to the loss the highest counts, or the latest of equal ones.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Literal
+
+import torch
+
+from maskspec.tape.graph import Node, Value, ancestors
+
+Form = Literal["classes", "elementwise", "ctc", "picked", "soft", "product", "fused", "ranking"]
+
+_OF_CLASSES = ("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss")
+_ELEMENTWISE = (
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss"),
+    *("mse_loss", "smooth_l1_loss", "huber_loss"),
+)
+_NORMALISING = ("_log_softmax", "_softmax", "logsumexp", "exp")
+_LOOKUPS = ("embedding", "index", "index_select")
+
+
+class Rank(IntEnum):
+    CONSTANT = 0  # A loss against labels that are all alike, as under negative sampling.
+    CHOICE = 1  # The score of one class or one candidate.
+    FACTOR = 2
+    DIFFERENCE = 3
+    LOSS = 4  # A loss operation, or the probability of one class.
+
+
+@dataclass(frozen=True, eq=False)
+class Meeting:
+    output: Value
+    prediction: Value
+    target: Value
+    form: Form
+    rank: Rank
+    looked_up: Value | None = None
+    """For a product with rows of a table, those rows. `target` then holds their ids."""
+
+    @property
+    def node(self) -> Node:
+        assert self.output.node is not None
+        return self.output.node
+
+
+def meetings(losses: Sequence[Value], *, by_gradient: bool = True) -> list[Meeting]:
+    """The oldest first. Without `by_gradient`, a path counts though no gradient takes it."""
+    tail = _tail(losses, by_gradient)
+    users: dict[Value, list[Value]] = defaultdict(list)
+    for value, parents in tail.items():
+        for parent in parents:
+            users[parent].append(value)
+    found = {value: meeting for value in tail if (meeting := _meeting(value, users))}
+    weights = {v for v, meeting in found.items() if _is_a_weight(meeting, found, tail, losses)}
+    found = {value: meeting for value, meeting in found.items() if value not in weights}
+    behind: dict[Value, int] = {}
+    for value in sorted(tail, key=lambda value: value.number):
+        ranks = (max(behind[p], found[p].rank if p in found else -1) for p in tail[value])
+        behind[value] = max(ranks, default=-1)
+
+    def is_term(value: Value) -> bool:
+        return value in found and found[value].rank >= behind[value]
+
+    reached = ancestors(losses, lambda value: bool(tail.get(value)) and not is_term(value))
+    terms = [found[value] for value in reached if is_term(value)]
+    terms = _without_echoes(terms, tail)
+    return terms or list(_rankings(tail))
+
+
+def _tail(losses: Sequence[Value], by_gradient: bool) -> dict[Value, list[Value]]:
+    """Each value between the model's last weights and the loss, with its inputs among those."""
+    tail: dict[Value, list[Value]] = {}
+    waiting = [loss for loss in losses if loss.is_learned and loss.reads_batch]
+    while waiting:
+        value = waiting.pop()
+        if value in tail:
+            continue
+        node, tail[value] = value.node, []
+        if node is None or (by_gradient and node.stops_gradient) or _applies_weights(node):
+            continue
+        tail[value] = [each for each in node.inputs if each.is_learned and each.reads_batch]
+        waiting += tail[value]
+    return tail
+
+
+def _applies_weights(node: Node) -> bool:
+    """A learned temperature or variance, which is applied element by element, is no layer."""
+    weights = [each for each in node.inputs if each.is_weight and each.size > 1]
+    return bool(weights) and not node.is_pointwise
+
+
+def _is_batch(value: object) -> bool:
+    """Sampled tokens count, though weights went into them."""
+    return isinstance(value, Value) and not value.is_learned and value.tensor is not None
+
+
+def _varies(target: Value) -> bool:
+    """Labels that are all alike, or that count the rows, only say which candidate is right."""
+    cells = target.kept.flatten()
+    is_count = len(cells) > 2 and torch.equal(cells, torch.arange(len(cells)).to(cells))
+    return len(cells) == 1 or not (is_count or (cells == cells[:1]).all())
+
+
+def _meeting(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
+    node = value.node
+    if node is None or (value.place and node.name != "Function"):
+        return None
+    learned = [each for each in node.inputs if each.is_learned and each.reads_batch]
+    batch = [each for each in node.inputs if _is_batch(each)]
+    if not learned:
+        return None
+    if node.name in (*_OF_CLASSES, *_ELEMENTWISE, "_ctc_loss"):
+        pair = [each for each in node.inputs[:2] if _is_batch(each)]
+        if not pair:
+            return _product(value, learned) if node.name in _ELEMENTWISE else None
+        form: Form = "classes" if node.name in _OF_CLASSES else "elementwise"
+        form = "ctc" if node.name == "_ctc_loss" else form
+        rank = Rank.LOSS if _varies(pair[0]) else Rank.CONSTANT
+        return Meeting(value, learned[0], pair[0], form, rank)
+    if node.name == "Function":
+        fitting = (each for each in batch if _may_be_targets_of(learned[0], each))
+        target = next(fitting, None)
+        return target and Meeting(value, learned[0], target, "fused", Rank.LOSS)
+    if node.name in ("gather", "index"):
+        return _pick(value, users)
+    if node.name not in ("sub", "rsub", "mul", "xlogy", "mm", "bmm"):
+        return None
+    if not batch:
+        return _product(value, learned)
+    target = batch[0]
+    is_for_each_row = len(target.shape) == len(value.shape) and target.shape[:1] == value.shape[:1]
+    if target.dtype == torch.bool or not target.shape or not (is_for_each_row or "mm" in node.name):
+        return None
+    if "sub" in node.name:
+        return (
+            Meeting(value, learned[0], target, "elementwise", Rank.DIFFERENCE)
+            if _varies(target)
+            else None
+        )
+    if "mm" in node.name:
+        return Meeting(value, learned[0], target, "product", Rank.FACTOR)
+    if class_axis(target) is not None and _is_normalised(learned[0], users):
+        return Meeting(value, learned[0], target, "soft", Rank.LOSS)
+    is_per_cell = target.size == value.size and _varies(target)
+    return Meeting(value, learned[0], target, "elementwise", Rank.FACTOR) if is_per_cell else None
+
+
+def _may_be_targets_of(prediction: Value, target: Value) -> bool:
+    if target.dtype.is_floating_point:
+        return target.shape == prediction.shape
+    return target.dtype != torch.bool and target.size * prediction.shape[-1] == prediction.size
+
+
+def class_axis(target: Value) -> int | None:
+    """The axis along which a target is one-hot, or a distribution."""
+    cells = target.kept.float()
+    for axis in (-1, 1)[: max(cells.ndim - 1, 0)]:
+        totals = cells.sum(axis)
+        is_one = (totals - 1).abs() < 0.01
+        if cells.shape[axis] > 1 and is_one.any() and (is_one | (totals == 0)).all():
+            return axis % cells.ndim
+    return None
+
+
+def _made_from(value: Value) -> Iterator[Value]:
+    """A value, and those before it from which it was made element by element, or selected."""
+    while True:
+        yield value
+        sources = [each for each in value.inputs if each.is_learned and each.reads_batch]
+        node = value.node
+        if not (node and sources and (node.is_view or node.is_pointwise or node.name == "index")):
+            return
+        value = sources[0]
+
+
+def _is_normalised(scores: Value, users: dict[Value, list[Value]]) -> bool:
+    for value in _made_from(scores):
+        near = [value, *users[value], *(each for user in users[value] for each in users[user])]
+        names = {each.node.name for each in near if each.node and each.size >= scores.size // 2}
+        names |= {each.node.name for each in near[1:] if each.node} & {"logsumexp"}
+        if names.intersection(_NORMALISING):
+            return True
+    return False
+
+
+def _pick(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
+    """One class's score. Picking steps, or rows, is no meeting."""
+    node = value.node
+    assert node is not None
+    scores = node["self"]
+    if node.name == "gather":
+        index, axis = node["index"], node["dim"]
+    else:
+        *others, index = node["indices"]
+        axis = len(others)
+        if axis != len(scores.shape) - 1 or None in others or not others:
+            return None
+    if not _is_batch(index) or index.dtype == torch.bool:
+        return None
+    if any(size > 1 and not stride for size, stride in zip(*index.geometry[:2], strict=True)):
+        return None
+    if _is_normalised(scores, users):
+        return Meeting(
+            value, scores, index, "picked", Rank.LOSS if _varies(index) else Rank.CONSTANT
+        )
+    *_, head = _made_from(scores)
+    is_a_layer = head.node is not None and any(each.is_weight for each in head.node.inputs)
+    is_of_classes = is_a_layer and head.shape[-1:] == (scores.shape[axis],)
+    return Meeting(value, scores, index, "picked", Rank.CHOICE) if is_of_classes else None
+
+
+def lookups_behind(rows: Value) -> list[Value]:
+    """The lookups that these rows were made from, each row alone. None if they have other sources."""
+    node = rows.node
+    if node is None:
+        return []
+    if node.name in _LOOKUPS and node.inputs[0].is_weight:
+        return [rows] if len(node.inputs) == 2 and _is_batch(node.inputs[1]) else []
+    sources = [each for each in node.inputs if each.is_learned and each.reads_batch]
+    if node.name in ("cat", "stack"):
+        found = [lookups_behind(each) for each in sources]
+        return [lookup for each in found for lookup in each] if all(found) else []
+    is_by_row = node.is_view or node.is_pointwise or node.name in ("dropout", "addmm", "mm")
+    # Normalising divides the rows by what was computed from them.
+    is_alone = len(sources) == 1 or (len(sources) == 2 and node.name == "div")
+    return lookups_behind(sources[0]) if is_by_row and is_alone else []
+
+
+def _product(value: Value, learned: Sequence[Value]) -> Meeting | None:
+    """Of a prediction and the embeddings of candidates."""
+    tables = [(each, found) for each in learned if (found := lookups_behind(each))]
+    if len(learned) != 2 or not tables or learned[0] is learned[1]:
+        return None
+    rows, lookups = max(tables, key=lambda table: table[1][0].number)
+    prediction = learned[0] if rows is learned[1] else learned[1]
+    if lookups[0] in ancestors([prediction]) and value.node and value.node.name != "mul":
+        return None  # As in attention, they are what the model was given.
+    return Meeting(value, prediction, lookups[0].inputs[1], "product", Rank.CHOICE, rows)
+
+
+def _is_a_weight(
+    meeting: Meeting,
+    found: dict[Value, Meeting],
+    tail: dict[Value, list[Value]],
+    losses: Sequence[Value],
+) -> bool:
+    """A mask or a weight scales all that a prediction adds to the loss. A label leaves another way,
+    as `y * log(p)` leaves `(1 - y) * log(1 - p)`.
+    """
+    if meeting.rank != Rank.FACTOR:
+        return False
+    factor = meeting.target.kept
+    if (factor.abs() == 1).all() and (factor < 0).any():
+        return False
+    scaled = {v for v, other in found.items() if other.target is meeting.target}
+    around = ancestors(losses, lambda value: bool(tail.get(value)) and value not in scaled)
+    before = [each for each in ancestors([meeting.prediction], tail.get) if each in tail]
+    earlier = [each for each in before if each in found]
+    if {*(earlier or before)}.intersection(around):
+        return False
+    return bool(earlier) or bool(((factor == 0) | (factor == 1)).all())
+
+
+def _without_echoes(terms: Sequence[Meeting], tail: dict[Value, list[Value]]) -> list[Meeting]:
+    """Drop a choice that a term goes on from, and `1 - y` beside `y`."""
+    echoes = set()
+    for term in terms:
+        before = {*ancestors([term.prediction], tail.get)}
+        echoes |= {other for other in terms if other.output in before and other.rank < term.rank}
+        source = term.target.inputs[0] if len(term.target.inputs) == 1 else None
+        if term.rank == Rank.FACTOR and any(o.target is source for o in terms if o is not term):
+            echoes.add(term)
+    kept = [term for term in terms if term not in echoes]
+    return [replace(t, rank=Rank.LOSS) if t.rank == Rank.CONSTANT else t for t in kept]
+
+
+def _rankings(tail: dict[Value, list[Value]]) -> Iterator[Meeting]:
+    """One row's score against another's, as for a reward model. No target is in the batch."""
+    for value, parents in tail.items():
+        is_difference = value.node and value.node.name == "sub" and len({*parents}) == 2
+        is_one_a_row = value.shape and value.size == value.shape[0]
+        if is_difference and is_one_a_row and all(tail[each] or each.inputs for each in parents):
+            if not any(each.node and each.node.stops_gradient for each in parents):
+                yield Meeting(value, value, value, "ranking", Rank.DIFFERENCE)

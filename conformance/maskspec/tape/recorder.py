@@ -1,0 +1,312 @@
+"""Turning the operations that a script runs into nodes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from maskspec.runtime import private
+from maskspec.runtime.dispatched import operator_of, tensors_in
+from maskspec.runtime.rewrites import RECURRENT
+from maskspec.tape import arguments
+from maskspec.tape.graph import Guard, ModuleCall, Node, Value, next_number, substituted
+from maskspec.tape.memory import LARGEST_COPY, Tensors
+from maskspec.tape.switch import Switch
+
+_WHOLE = frozenset(
+    {"scaled_dot_product_attention", "multi_head_attention_forward", "flex_attention"}
+    | {"dropout", "one_hot", *RECURRENT}
+)
+"""Functions whose operations differ by device, or are many. Each is one node."""
+_READS = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
+"""Ways for a value to reach Python without an operation."""
+_IDLE_OPERATIONS = 2000
+"""After so many in a row that use no weight, the script is preparing data, and the tape stops."""
+_MOST_WITHOUT_GRADIENT = 200_000
+"""Operations. A model that only infers, as for features, must not fill the tape either."""
+
+THROUGH_OTHER_RANKS = "its model exchanges activations with other ranks: watch it on one process"
+
+
+class Tape:
+    """`start` it in the thread that computes. It stops by itself while data is prepared."""
+
+    def __init__(self) -> None:
+        self.tensors = Tensors()
+        self.guards: list[Guard] = []
+        self.arguments: list[Value] = []
+        """Those of outermost modules, whether or not they were used."""
+        self.may_stop = True
+        self.on_node: Callable[[Node, list[Value]], None] = lambda *_: None
+        self.on_read: Callable[[Value, Tensor], None] = lambda *_: None
+        self._switch = Switch(self._function, self._operation)
+        self._calls: list[ModuleCall] = []
+        self._is_busy = self._has_communicated = False
+        self._open_functions = self._idle_operations = self._idle_bytes = self._inferring = 0
+
+    def start(self) -> None:
+        if not (self._switch.is_on or self._is_busy):
+            self.forget(activations=False)
+            self._switch.turn_on()
+
+    def stop(self) -> None:
+        self._switch.turn_off()
+
+    @property
+    def is_on(self) -> bool:
+        return self._switch.is_on
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        plain_apply = vars(torch.autograd.Function)["apply"].__func__
+        plain_resize = torch.UntypedStorage.resize_
+
+        def resize(storage: torch.UntypedStorage, size: int) -> Any:
+            with self.paused():
+                self.tensors.before_resize(storage)
+            return plain_resize(storage, size)
+
+        def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+            return self._custom_function(partial(plain_apply, kind), args, kwargs)
+
+        with ExitStack() as stack:
+            stack.enter_context(patch.object(torch.autograd.Function, "apply", classmethod(apply)))
+            stack.enter_context(patch.object(torch.UntypedStorage, "resize_", resize))
+            stack.callback(self._switch.close)
+            yield
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Nothing is recorded, though the modes stay where they are."""
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._is_busy = was_busy
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with self.busy(), self._switch.lifted():
+            yield
+
+    def forget(self, *, activations: bool = True, after_backward: bool = False) -> None:
+        self.tensors.forget(activations=activations, after_backward=after_backward)
+        self._idle_operations = self._idle_bytes = 0
+        if activations:
+            self.guards, self.arguments, self._inferring = [], [], 0
+
+    def module_call(self, module: nn.Module, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        if self._is_busy or not self.is_on:
+            return run()
+        if not self._calls:
+            with self.paused():
+                self.arguments += arguments.named(self.tensors, module, args, kwargs)
+                for buffer in (each for each in module.buffers() if type(each) is Tensor):
+                    self.tensors.value_of(buffer).is_made_up = True
+        self._calls.append(call := ModuleCall(module))
+        try:
+            output = run()
+        finally:
+            self._calls.pop().end = next_number()
+        if call.has_guard:
+            with self.paused():
+                arguments.keep_for_another_call(self.tensors, call, (args, kwargs), output)
+        return output
+
+    def _function(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
+        if self._is_busy:
+            return func(*args, **kwargs)
+        if name in _WHOLE and not hasattr(func, "overloadpacket"):
+            return self._whole(func, name, args, kwargs)
+        if name not in _READS:
+            return func(*args, **kwargs)
+        with self.paused():
+            self._guard(args[0], sets_a_shape=False)
+            return func(*args, **kwargs)
+
+    def _custom_function(self, apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """One node, since its kernels may bypass torch. But checkpointing is given a model."""
+        if self._is_busy or not self.is_on:
+            return apply(*args, **kwargs)
+        if not any(map(callable, args)):
+            return self._whole(apply, "Function", args, kwargs)
+        self._open_functions += 1
+        try:
+            return apply(*args, **kwargs)
+        finally:
+            self._open_functions -= 1
+
+    def _whole(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.paused():
+            node = self._node(func, name, args, kwargs, draws=True)
+            devices = (kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
+            node.autocast = {kind: torch.get_autocast_dtype(kind) for kind in devices}
+            given = tensors_in([*args, *kwargs.values()])
+            counts = [private.write_count(t) for t in given if not t.is_inference()]
+            # Only a custom function can talk to other ranks, which a replay must never do.
+            listens = name == "Function" and torch.distributed.is_initialized()
+            self._has_communicated = False
+            with private.OperationMode(self._listen) if listens else ExitStack():
+                result = func(*args, **kwargs)
+            is_in_place = counts != [private.write_count(t) for t in given if not t.is_inference()]
+            values = []
+            for place, tensor in enumerate(tensors_in([result])):
+                values.append(value := Value(tensor, node, place))
+                value.gap = (
+                    THROUGH_OTHER_RANKS if self._has_communicated and value.reads_batch else ""
+                )
+                if is_in_place and any(tensor is each for each in given):
+                    self.tensors.after_write(tensor, value)
+                elif not isinstance(tensor, nn.Parameter):
+                    self.tensors.add(tensor, value)
+            self._count(node, values)
+        return result
+
+    def _listen(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._has_communicated = self._has_communicated or "c10d" in func.namespace
+        return func(*args, **kwargs)
+
+    def _operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_busy:
+            return func(*args, **kwargs)
+        self._is_busy = True
+        try:
+            if "c10d" in func.namespace:
+                return self._collective(func, args, kwargs)
+            return self._recorded(func, args, kwargs)
+        finally:
+            self._is_busy = False
+
+    def _collective(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A replay holds what it gave, so that no rank ever waits for another."""
+        given = tensors_in([*args, *kwargs.values()])
+        values = filter(None, map(self.tensors.known, given))
+        has_activations = any(
+            each.is_learned and each.reads_batch and each.size > 1 for each in values
+        )
+        result = func(*args, **kwargs)
+        for tensor in tensors_in([result]):
+            known = self.tensors.known(tensor)
+            if not (known and known.is_learned and known.size == 1):  # A loss may be averaged.
+                self.tensors.start_anew(tensor).gap = THROUGH_OTHER_RANKS if has_activations else ""
+        return result
+
+    def _recorded(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        operator, tensors = operator_of(func), self.tensors
+        name = operator.name
+        if operator.is_shape_only or operator.is_uninitialised or name.endswith("_like"):
+            if not operator.writes:
+                result = func(*args, **kwargs)
+                tensors.start_anew(result).is_made_up = bool(self._calls)
+                return result
+        elif name in ("set", "resize", "resize_as", "lift_fresh"):
+            result = func(*args, **kwargs)
+            tensors.start_anew(result)
+            return result
+        node = self._node(func, name, args, kwargs, operator.draws, operator.is_view)
+        self._note_guards(func, args, kwargs)
+        if operator.writes and not operator.is_view:
+            return self._written(node, args, kwargs, operator.writes)
+        result = func(*args, **kwargs)
+        if name == "detach" and tensors.is_carried_over(node.inputs[0]):
+            tensors.start_anew(result)
+            return result
+        values = []
+        for place, tensor in enumerate(tensors_in([result])):
+            values.append(Value(tensor, node if node.inputs else None, place))
+            values[-1].is_made_up = bool(self._calls) and not node.inputs
+            tensors.add(tensor, values[-1])
+        self._count(node, values)
+        return result
+
+    def _written(self, node: Node, args: Any, kwargs: dict[str, Any], names: list[str]) -> Any:
+        tensors, bound = self.tensors, private.bound_arguments(node.func, args, kwargs)
+        written = tensors_in(bound[name] for name in names)
+        node.writes = [tensors.value_of(tensor) for tensor in written]
+        is_preparing = not (self._calls or any(each.is_learned for each in node.inputs))
+        if is_preparing and all(map(tensors.is_being_filled, written)):
+            self._count(node, [])
+            return node.func(*args, **kwargs)
+        self._idle_bytes += sum(map(tensors.before_write, written))
+        result = node.func(*args, **kwargs)
+        returned, values = len(tensors_in([result])), []
+        for place, tensor in enumerate(written, returned):
+            is_refilled = node.name in ("zero", "fill") and len(node.inputs) == 1
+            values.append(Value(tensor, None if is_refilled else node, place))
+            tensors.after_write(tensor, values[-1])
+        for place, tensor in enumerate(tensors_in([result])):
+            if not any(tensor is each for each in written):
+                tensors.add(tensor, Value(tensor, node, place))
+        self._count(node, values)
+        return result
+
+    def _node(
+        self, func: Any, name: str, args: Any, kwargs: Any, draws: bool, is_view: bool = False
+    ) -> Node:
+        inputs: list[Value] = []
+        operator = operator_of(func) if hasattr(func, "overloadpacket") else None
+
+        def value_of(tensor: Tensor) -> Value:
+            inputs.append(self.tensors.value_of(tensor))
+            if not (is_view or (operator and operator.writes and tensor is args[0])):
+                self.tensors.note_use(tensor)
+            return inputs[-1]
+
+        taped_args, taped_kwargs = substituted((args, kwargs), Tensor, value_of)
+        has_gradient = torch.is_grad_enabled() or self._open_functions
+        node = Node(func, name, taped_args, taped_kwargs, inputs, arguments.calling_site())
+        node.in_module, node.is_view = bool(self._calls), is_view
+        node.stops_gradient = name == "detach" or not has_gradient
+        if draws:
+            on_cuda = {each.device.index for each in inputs if each.device.type == "cuda"}
+            generators = [torch.cuda.default_generators[index] for index in on_cuda]
+            generators += [kwargs.get("generator") or torch.default_generator]
+            node.random_states = [(each, each.get_state()) for each in generators]
+        return node
+
+    def _note_guards(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        reads = torch.Tag.data_dependent_output in func.tags
+        if not (reads or torch.Tag.dynamic_output_shape in func.tags):
+            return
+        given, name = tensors_in([*args, *kwargs.values()]), operator_of(func).name
+        if name in ("index", "masked_select"):
+            given = [each for each in given[1:] if each.dtype in (torch.bool, torch.uint8)]
+        for tensor in given if name != "_ctc_loss" else ():
+            self._guard(tensor, sets_a_shape=not reads)
+
+    def _guard(self, tensor: Tensor, *, sets_a_shape: bool) -> None:
+        value, call = self.tensors.value_of(tensor), next(reversed(self._calls), None)
+        if not sets_a_shape and not call:
+            self.on_read(value, tensor)
+        # What leaves the batch outside a model comes back as a new tensor, and is judged as that.
+        if (call or sets_a_shape or value.is_learned) and value.reads_batch and not tensor.is_meta:
+            self.tensors.note_use(tensor)
+            site = arguments.calling_site()
+            seen = tensor.detach().clone() if value.is_learned else value.kept
+            self.guards.append(Guard(value, seen, sets_a_shape, self._calls[:], site))
+            if call:
+                call.has_guard = True
+
+    def _count(self, node: Node, outputs: list[Value]) -> None:
+        if any(each.is_learned for each in node.inputs):
+            self._idle_operations = self._idle_bytes = 0
+            self._inferring = self._inferring + 1 if node.stops_gradient else 0
+            self.on_node(node, outputs)
+        elif not self._calls:
+            self._idle_operations += 1
+            self._idle_bytes += (
+                0 if node.is_view else sum(v.size * v.dtype.itemsize for v in outputs)
+            )
+        if self._calls:
+            return
+        if self._inferring > _MOST_WITHOUT_GRADIENT:
+            self.forget()
+        elif self._idle_operations > _IDLE_OPERATIONS or self._idle_bytes > LARGEST_COPY:
+            if self.may_stop and self._idle_operations > _IDLE_OPERATIONS:
+                self._switch.turn_off_soon()
+            self.forget(activations=False)

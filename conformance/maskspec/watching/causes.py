@@ -1,0 +1,110 @@
+"""Putting a dependence that an experiment has found into words, with its cause and its mend."""
+
+import numpy as np
+
+from maskspec.reading.batches import ReadTerm
+from maskspec.tape.graph import ancestors, descendants
+from maskspec_spec.floats import Array, Bools
+from maskspec_spec.law import LAWS, Unsure
+from maskspec_spec.training import Limit, StepViolation
+
+_NEVER_CANCEL = ("_softmax", "attention", "lstm", "gru", "rnn", "norm")
+"""A pad's zeros take part in these, as they do not in a sum or a convolution."""
+
+
+def too_few_targets(limit: Limit) -> str:
+    return f"too few targets to be sure that {limit.input.name} holds them: raise steps"
+
+
+def violation(
+    read: ReadTerm,
+    law_id: str,
+    limit: Limit,
+    victim: tuple[int, int],
+    culprit: list[int],
+    reads_later: bool,
+) -> Exception:
+    term, given, (row, column), (other_row, step) = read.term, limit.input, victim, culprit
+    if not (given.is_certain or limit.marks_structure):
+        return Unsure(too_few_targets(limit))
+    if limit.what == "a pad" and _zeros_may_cancel(read, limit, other_row, step):
+        return Unsure(
+            f"scored predictions read the pads of {given.name}, whose embedding is all zeros: that "
+            "is right only if the zeros cancel out, as in a sum, so mask them, or use audit"
+        )
+    position = int(term.positions(term.steps)[row, column])
+    whose = f"step {position} of row {row}" if term.is_per_step or term.tokens else f"row {row}"
+    cell = f"{given.name}[{step}]" if given.values.shape[1] > 1 else given.name
+    cell += f" of row {other_row}" if other_row != row else ""
+    is_its_target = limit.what == "its target" and step == limit.first[row, column]
+    what = (
+        "a step after its target"
+        if limit.what == "its target" and not is_its_target
+        else limit.what
+    )
+    through = f", by way of {', '.join(given.feeds)}" if given.feeds else ""
+    message = f"the prediction for {whose} depends on {cell}, {what}{through}"
+    mend = LAWS[law_id].mend or _mend(read, limit, is_its_target, reads_later)
+    shown = [position, step] if given is term.steps and other_row == row else [position]
+    found = StepViolation(message, mend, term, row, shown)
+    own = int(limit.first[row, column]) - 1
+    if limit.what.endswith("target") and own >= 0 and (given.offset or reads_later):
+        crossing = read.draft.prober.first_crossing(read.streams[given], row, own, step)
+        if crossing and crossing.node:
+            found.details["crosses"] = (
+                f"in {crossing.node.name.strip('_')}, at {crossing.node.site}"
+            )
+    return found
+
+
+def _mend(read: ReadTerm, limit: Limit, is_its_target: bool, reads_later: bool) -> str:
+    given, term = limit.input, read.term
+    if limit.what.startswith("which holds the same answer"):
+        return "make one step of those that share an answer, or score only the first of them"
+    if limit.what.startswith("which") or (given.feeds and given is not term.steps):
+        names = ", ".join(given.feeds or [given.name])
+        return f"make {names} only from what is known before the target"
+    if not given.holds or not limit.what.startswith("its"):
+        return (
+            f"mask the later steps of {given.name}; if they are known beforehand, "
+            f"declare see={{{given.name!r}: 'all'}}"
+        )
+    if not term.is_per_step or (given.offset or 0) > term.ahead + 2:
+        return f"end {given.name} before the first target"
+    if reads_later or not is_its_target:
+        unshifted = (
+            ", and shift the targets one step ahead of the inputs" if not given.offset else ""
+        )
+        return f"let no layer read later steps: check the causal mask{unshifted}"
+    if (given.offset or 0) > 0:
+        return "a layer reads one step ahead: check the mask's diagonal, and any padding or slice"
+    return "shift the targets one step ahead of the inputs, once"
+
+
+def _zeros_may_cancel(read: ReadTerm, limit: Limit, row: int, step: int) -> bool:
+    stream, values = read.streams[limit.input], read.draft.prober.step.values
+    derived = descendants(stream.source.pieces, values)
+    before = derived.intersection(ancestors(part.meeting.prediction for part in read.draft.parts))
+    nodes = [value.node for value in before if value.node]
+    tables = [node.inputs[0].tensor for node in nodes if node.name == "embedding"]
+    pad = int(limit.input.series[row, step]) if tables else -1
+    is_zero = any(t is not None and 0 <= pad < len(t) and not t[pad].any() for t in tables)
+    return is_zero and not any(
+        word in node.name and "log" not in node.name for node in nodes for word in _NEVER_CANCEL
+    )
+
+
+def skipped_step(
+    read: ReadTerm, limit: Limit, judged: Bools, newest: Array | None
+) -> StepViolation:
+    row, column = np.argwhere(judged)[0].tolist()
+    step, ahead = int(limit.first[row, column]), read.term.ahead + 1
+    if newest is not None and (newest >= 0)[judged].any():
+        gaps = (read.term.positions(limit.input) - newest)[judged & (newest >= 0)]
+        ahead = max(int(gaps.min()), ahead)
+    mend = (
+        "the targets are shifted twice: many models shift `labels` themselves, "
+        f"so pass them unshifted (or declare ahead={ahead})"
+    )
+    message = "no scored prediction moves with the input just before its target"
+    return StepViolation(message, mend, read.term, row, [step, step + read.term.ahead])

@@ -1,0 +1,204 @@
+"""Holding a term's predictions to a law's limits: by a trace where it can, and by experiment."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+
+from maskspec.core.findings import Proof
+from maskspec.reading.batches import ReadTerm
+from maskspec.reading.dependence import Reads
+from maskspec.watching import causes
+from maskspec_spec.floats import Array, Bools
+from maskspec_spec.law import NoEvidence, Unsure
+from maskspec_spec.training import Limit
+
+_ROUNDS_OF_EVERY_BATCH = 3
+"""Beyond these, a step that an earlier batch of this length has had perturbed is left out."""
+
+
+@dataclass
+class Experimenter:
+    seed: int
+    _covered: set[Hashable] = field(default_factory=set)
+
+    def kept_to(self, read: ReadTerm, law_id: str, limit: Limit) -> Proof:
+        """Raises StepViolation, or Unsure."""
+        prober, stream = read.draft.prober, read.streams[limit.input]
+        length, place = stream.layout.steps, "the watched batches"
+        pending = limit.judged & (_forbidden_counts(read, limit) > 0)
+        reads = prober.reads(stream, limit.features) if pending.any() else None
+        is_open = pending & _may_read(read, limit, reads)
+        if not is_open.any():
+            is_proved = reads is None or reads.is_general
+            return Proof(law_id, place, length, () if is_proved else (0,))
+        for number, (steps, judged) in enumerate(self._rounds(read, law_id, limit, is_open)):
+            if victims := self._victims(read, limit, steps, judged, number):
+                self._expect_innocent(read, law_id, limit, steps, victims, number)
+            if number + 1 == _ROUNDS_OF_EVERY_BATCH:
+                holds = limit.marks_structure
+                reads = prober.reads(
+                    stream, limit.features, at_these_values=True, holds_masks=holds
+                )
+                is_open &= _may_read(read, limit, reads)
+        return Proof(law_id, place, length, (0,))
+
+    def _rounds(
+        self, read: ReadTerm, law_id: str, limit: Limit, is_open: Bools
+    ) -> Iterator[tuple[Bools, Bools]]:
+        """The steps to perturb, and the targets to judge. Each row has a cut of its own."""
+        rows, length = read.streams[limit.input].content.shape
+        steps, random = np.arange(length), np.random.default_rng(self.seed)
+        if limit.in_other_rows:
+            for chosen in (
+                np.arange(rows) % 2 == 0,
+                np.arange(rows) % 2 == 1,
+                np.arange(rows) == 0,
+            ):
+                yield chosen[:, None] & _editable(read, limit), limit.judged & ~chosen[:, None]
+            return
+        first, last = limit.first.clip(0), limit.last.clip(max=length - 1)
+        kind = law_id, read.term.name, limit.input.name, limit.what, length
+        for number in count():
+            edited, judged = np.zeros((rows, length), bool), np.zeros_like(is_open)
+            for row in range(rows):
+                columns = np.flatnonzero(is_open[row])
+                new = [
+                    c for c in columns if (kind, first[row, c], last[row, c]) not in self._covered
+                ]
+                columns = new or (columns if number < _ROUNDS_OF_EVERY_BATCH else [])
+                if len(columns):
+                    column = columns[0] if number == row == 0 else random.choice(columns)
+                    start, end = first[row, column], last[row, column]
+                    self._covered.add((kind, start, end))
+                    edited[row] = (start <= steps) & (steps <= end)
+                    judged[row] = (first[row] <= start) & (end <= last[row])
+                    is_open[row] &= (first[row] != start) | (last[row] != end)
+            if not edited.any():
+                return
+            yield edited & _editable(read, limit), judged & limit.judged
+
+    def _victims(
+        self, read: ReadTerm, limit: Limit, steps: Bools, judged: Bools, number: int
+    ) -> list[list[int]]:
+        """The row and column of each judged target whose prediction moves."""
+        cells = judged[..., None] & (read.placed.weights != 0)
+        if not (cells.any() and steps.any()):
+            return []
+        moved = read.draft.prober.moved(
+            read.streams[limit.input],
+            steps,
+            limit.features,
+            read.placed.predictions[cells],
+            seed=self.seed + number,
+            holds_masks=limit.marks_structure,
+        )
+        return list(np.argwhere(cells)[moved, :2].tolist())
+
+    def _expect_innocent(
+        self,
+        read: ReadTerm,
+        law_id: str,
+        limit: Limit,
+        steps: Bools,
+        victims: list[list[int]],
+        number: int,
+    ) -> None:
+        """Narrow the perturbation to one cell. What only other rows move is the rows' law's fault."""
+        row, column = victims[0]
+        victim = np.zeros_like(limit.judged)
+        victim[row, column] = True
+
+        def is_moved_by(cells: Array) -> bool:
+            part = np.zeros_like(steps)
+            part[tuple(cells.T)] = True
+            return bool(self._victims(read, limit, part, victim, number))
+
+        cells = np.argwhere(steps if limit.in_other_rows else steps & victim.any(1, keepdims=True))
+        if not (limit.in_other_rows or is_moved_by(cells)):
+            return
+        reads_later = len(cells) > 1 and not limit.marks_structure and is_moved_by(cells[1:])
+        cells = cells[:1] if is_moved_by(cells[:1]) else cells
+        while len(cells) > 1:
+            halves = np.array_split(cells, 2)
+            if (half := next(filter(is_moved_by, halves), None)) is None:
+                break
+            cells = half
+        raise causes.violation(read, law_id, limit, (row, column), cells[0].tolist(), reads_later)
+
+    def expect_movement(self, read: ReadTerm, limit: Limit) -> None:
+        """Raises StepViolation if no prediction uses the step that the limit names."""
+        prober, stream = read.draft.prober, read.streams[limit.input]
+        is_named = limit.judged & (limit.first >= 0) & (limit.first < stream.layout.steps)
+        reads = prober.reads(stream, limit.features)
+        candidates = is_named & (_forbidden_counts(read, limit) > 0) & _may_read(read, limit, reads)
+        random, rows = np.random.default_rng(self.seed), np.flatnonzero(candidates.any(axis=1))
+        for number in range(_ROUNDS_OF_EVERY_BATCH if len(rows) else 0):
+            steps, judged = np.zeros_like(stream.content), np.zeros_like(candidates)
+            for row in rows[: 1 if number == 1 else None]:  # Rows that are mixed move one another.
+                columns = np.flatnonzero(candidates[row])
+                column = random.choice(columns) if number else columns[0]
+                steps[row, limit.first[row, column]] = judged[row, column] = True
+            predictions = read.placed.predictions[judged[..., None] & (read.placed.weights != 0)]
+            moved = prober.moved(
+                stream, steps, limit.features, predictions, seed=number, is_any_enough=True
+            )
+            if moved.any():
+                return
+        if reads and candidates.any():  # Weights that are still 0 hide what the trace shows.
+            everything = read.placed.predictions[read.placed.weights != 0]
+            if not prober.moved(
+                stream, stream.content, None, everything, seed=0, is_any_enough=True
+            ).any():
+                return
+        newest = newest_steps(read, limit.input, reads) if reads else None
+        is_a_horizon = newest is not None and all(len({*row[row >= 0]}) < 2 for row in newest)
+        if not is_named.any() or not read.term.is_per_step or is_a_horizon:
+            raise NoEvidence("its targets are a horizon, or one for each row")
+        if newest is not None and (newest > limit.first)[is_named].any():
+            raise NoEvidence("it reads its target itself")
+        if not limit.input.is_certain:
+            raise Unsure(causes.too_few_targets(limit))
+        raise causes.skipped_step(read, limit, is_named, newest)
+
+
+def _editable(read: ReadTerm, limit: Limit) -> Bools:
+    stream = read.streams[limit.input]
+    return limit.input.pads if limit.what == "a pad" else stream.content
+
+
+def _forbidden_counts(read: ReadTerm, limit: Limit) -> Array:
+    """For each target, how many of its forbidden steps can be perturbed."""
+    totals = np.pad(_editable(read, limit).cumsum(axis=1), ((0, 0), (1, 0)))
+    ends = (each.clip(0, totals.shape[1] - 1) for each in (limit.first, limit.last + 1))
+    before, upto = (np.take_along_axis(totals, each, axis=1) for each in ends)
+    return np.asarray(upto - before + limit.in_other_rows)
+
+
+def _spans(read: ReadTerm, length: int, reads: Reads) -> tuple[Array, Array]:
+    """The first and the last step that each target's prediction may read, from its row's start."""
+    is_scored, starts = (
+        read.placed.weights != 0,
+        np.arange(len(read.term.targets))[:, None] * length,
+    )
+    is_read = is_scored & (reads.last[read.placed.predictions] >= 0)
+    first = np.where(is_read, reads.first[read.placed.predictions], 2**31).min(axis=2)
+    last = np.where(is_read, reads.last[read.placed.predictions], -(2**31)).max(axis=2)
+    return first - starts, last - starts
+
+
+def newest_steps(read: ReadTerm, given: object, reads: Reads) -> Array:
+    """Negative where nothing of the row is read."""
+    length = next(s for each, s in read.streams.items() if each is given).layout.steps
+    return np.asarray(_spans(read, length, reads)[1].clip(-1, length - 1))
+
+
+def _may_read(read: ReadTerm, limit: Limit, reads: Reads | None) -> Bools:
+    if reads is None:
+        return np.ones_like(limit.judged)
+    length = read.streams[limit.input].layout.steps
+    first, last = _spans(read, length, reads)
+    if limit.in_other_rows:
+        return np.asarray((first < 0) | (last >= length))
+    return np.asarray((first <= limit.last.clip(max=length - 1)) & (last >= limit.first.clip(0)))
