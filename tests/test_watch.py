@@ -10,14 +10,10 @@ from torch import nn
 
 import training_runs as runs
 from maskspec import SetupError, watch, watch_tests
-from training_runs import FAULTS, LanguageModel, language_model, random_tokens
+from training_runs import FAULTS, LanguageModel, failed, language_model, random_tokens
 
 pytestmark = pytest.mark.usefixtures("project")
 test_a_right_loop_from_pytest = watch_tests(language_model())
-
-
-def failed(train, **options):
-    return [each.law for each in watch(train, raises=False, **options).failures]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -61,10 +57,10 @@ def test_knowledge_tracing_passes_and_fails_unshifted():
     assert failed(runs.knowledge_tracing(shifted=False)) == ["train.target"]
 
 
-def test_a_masked_language_model_and_a_regression_do_not_fail():
-    assert watch(runs.masked_language_model()).results["model.padding"].status == "held"
-    for features in (1, 3):
-        assert watch(runs.regression(features), raises=False).status == "inconclusive"
+def test_a_masked_language_model_passes():
+    report = watch(runs.masked_language_model())
+    assert report.results["model.padding"].status == "held"
+    assert "no input holds the target" in report.results["train.target"].reason
 
 
 class Ending(nn.Module):
@@ -96,21 +92,6 @@ def test_targets_are_read_through(ending, shift):
 
     report = watch(runs.loop(model, loss_of), raises=False)
     assert report.results["train.target"].status == ("proved" if shift else "failed")
-
-
-@pytest.mark.parametrize(
-    ("encoded", "status"),
-    [(lambda ids: ids + 1, "fail"), (lambda ids: F.one_hot(ids, 50).float(), "inconclusive")],
-)
-def test_unshifted_targets_in_another_form_are_no_pass(encoded, status):
-    first = nn.Embedding(51, 8) if status == "fail" else nn.Linear(50, 8)
-    model = nn.Sequential(first, nn.Linear(8, 50))
-
-    def loss_of(number):
-        tokens = torch.randint(50, (4, 12), generator=torch.Generator().manual_seed(number))
-        return runs.summed_loss(model(encoded(tokens)), tokens)
-
-    assert watch(runs.loop(model, loss_of), raises=False).status == status
 
 
 @pytest.mark.parametrize("shift", [2, 3])
@@ -189,7 +170,16 @@ def test_one_answer_in_each_row_is_proved():
 
 
 @pytest.mark.parametrize(
-    "option", [{"steps": 0}, {"ahead": 0}, {"pad_value": "0"}, {"tokenizer": 3}]
+    "option",
+    [
+        {"steps": 0},
+        {"ahead": 0},
+        {"pad_value": "0"},
+        {"tokenizer": 3},
+        {"see": {"x": "most"}},
+        {"eos": "."},
+        {"score": "user"},
+    ],
 )
 def test_a_bad_option_is_named(option):
     with pytest.raises(SetupError, match=next(iter(option))):
@@ -283,7 +273,7 @@ def test_the_pads_of_a_source(masks, padding_idx, status):
     assert watch(runs.loop(model, loss_of), raises=False).results["model.padding"].status == status
 
 
-def test_left_pads_that_cannot_be_changed_are_no_pass():
+def test_left_pads_that_a_recurrent_layer_reads():
     torch.manual_seed(0)
     model = runs.KnowledgeTracer()
 
@@ -293,5 +283,4 @@ def test_left_pads_that_cannot_be_changed_are_no_pass():
         y = model(q[:, :-1], r[:, :-1]).gather(-1, q[:, 1:, None])[..., 0]
         return F.binary_cross_entropy(y[real[:, :-1]], r[:, 1:][real[:, :-1]].float())
 
-    report = watch(runs.loop(model, loss_of), raises=False, pad_value=0)
-    assert report.results["model.padding"].status == "inconclusive"
+    assert failed(runs.loop(model, loss_of)) == ["model.padding"]

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from maskspec import watch
+
 PAD, EOS, VOCABULARY = 0, 2, 50
 FAULTS = {
     "no shift": "train.target",
@@ -171,12 +173,37 @@ def masked_language_model():
     return loop(model, loss_of)
 
 
-def regression(features):
+def failed(train, **options):
+    """The laws that a run breaks. An inconclusive one is no answer."""
+    report = watch(train, raises=False, **options)
+    assert report.status != "inconclusive", str(report)
+    print(report)
+    return [each.law for each in report.failures]
+
+
+class Recurrent(nn.Module):
+    """Causal, unless it is two-way."""
+
+    def __init__(self, first, outputs, two_way=False):
+        super().__init__()
+        self.first, self.rnn = (
+            first,
+            nn.GRU(16, 8 if two_way else 16, batch_first=True, bidirectional=two_way),
+        )
+        self.head = nn.Linear(16, outputs)
+
+    def hidden(self, x):
+        return self.rnn(self.first(x))[0]
+
+    def forward(self, x):
+        return self.head(self.hidden(x))
+
+
+def of_tokens(outputs=VOCABULARY, **options):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(features, 8), nn.Tanh(), nn.Linear(8, features))
+    return Recurrent(nn.Embedding(VOCABULARY, 16), outputs, **options)
 
-    def loss_of(number):
-        series = torch.randn(4, 13, features).cumsum(1)
-        return F.mse_loss(model(series[:, :-1]), series[:, 1:])
 
-    return loop(model, loss_of)
+def of_reals(features, outputs, **options):
+    torch.manual_seed(0)
+    return Recurrent(nn.Linear(features, 16), outputs, **options)

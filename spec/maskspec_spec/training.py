@@ -128,6 +128,12 @@ class LossTerm:
         positions = (self.positions(self.steps) - back).clip(0, cells.shape[1] - 1)
         return np.take_along_axis(cells, positions, axis=1)
 
+    @property
+    def from_a_pad(self) -> Bools:
+        """The targets whose prediction stands at a pad."""
+        is_shifted = self.tokens is not None and (self.steps.offset or 0) > 0
+        return np.asarray(self.at_targets(self.steps.pads, self.ahead) & is_shifted)
+
     def at_steps(self, cells: Bools) -> Bools:
         """The reverse of `at_targets`."""
         found: Bools = np.zeros(self.steps.values.shape[:2], bool)

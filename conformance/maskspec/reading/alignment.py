@@ -68,13 +68,26 @@ class Aligner:
             copies |= {each: self._copy(each) for each in options if each.source.feeds}
         found = {option: copy for option, copy in copies.items() if copy}
         if found:
-            most = max(copy.surprise for copy in found.values())
-            leading = [o for o, copy in found.items() if copy.surprise >= most - abs(most) / 2]
-            leading.sort(key=lambda each: found[each].offset <= 0)  # That fits every axis.
+            best = max(found.values(), key=lambda copy: copy.surprise)
+            least = best.surprise - abs(best.surprise) / 2
+            leading = [
+                o for o, c in found.items() if c.surprise >= least or c.offset == best.offset
+            ]
+            # With steps taken for features, a shift looks like a copy in all features but one.
+            leading.sort(key=lambda each: found[each].features is not None)
         else:
             self._expect_no_lost_copy(draft, options)
             leading = self._without_a_copy([each for each in options if not each.source.feeds])
         if not leading:
+            if (
+                any(each.is_given and each.array.ndim > 1 for each in draft.sources)
+                and not options
+                and any(p.weights.any() for p in draft.parts)
+            ):
+                raise Unsure(
+                    f"the predictions of {draft.name} could not be matched with the rows of any "
+                    "input: state what each step may see, with audit"
+                )
             return next(iter(draft.placings), None) or unplaced(draft.parts, draft.predictions), []
         first = _keeping_rows_apart(draft, [o for o in leading if o.source is leading[0].source])
         is_hidden = first in found and found[first].is_hidden
@@ -94,10 +107,7 @@ class Aligner:
             found = source.layouts()
             if source.array.ndim == 1:
                 found += unflattened(source.array.shape, Layout("", (rows, columns)))
-            # A feature axis is seldom as long as the targets are.
-            for layout in sorted(
-                found, key=lambda each: abs(each.steps - columns) > 1 or columns < 2
-            ):
+            for layout in sorted(found, key=partial(_unlikeliness, source, columns)):
                 if layout.rows == rows and not self._is_constant(draft, source, layout):
                     yield Option(placed, source, layout)
 
@@ -150,6 +160,7 @@ class Aligner:
         # All cells can always be taken for one row, which would hide that rows are mixed.
         options = [each for each in options if each.layout.kind != "one row"] or options
         options = [each for each in options if not is_a_mask(each.source, each.layout)]
+        options = [each for each in options if each.source.is_given]
         nearest = [each for each in options if each.placed.kind[0] == options[0].placed.kind[0]]
         related = [each for each in nearest if self._relation(each)]
         return related or sorted(nearest, key=lambda each: -each.source.array.size)
@@ -181,6 +192,16 @@ class Aligner:
         rest = ~copy.features if copy and copy.features is not None else None
         is_structure = is_a_mask(option.source, option.layout)
         return Aligned(stream, copy, None if is_structure else self._relation(option, rest))
+
+
+def _unlikeliness(source: Source, columns: int, layout: Layout) -> tuple[bool, bool]:
+    """Pads repeat at an end of the steps, and a feature axis is seldom as long as the targets."""
+    values = layout.laid_out(source.array)
+    ends = (values[:, a] == values[:, b] for a, b in ((0, 1), (-1, -2)) if layout.steps > 2)
+    has_pads = (
+        source.is_real and values.shape[2] > 1 and any(each.all(axis=1).any() for each in ends)
+    )
+    return not has_pads, layout.steps != columns or columns < 2
 
 
 def _targets(draft: Draft) -> Any:

@@ -1,9 +1,10 @@
 """Whose turn each token is in, by the tokenizer's own chat template."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ _SENTINELS = ("Qzq1", "Qzq2", "Qzq3", "Qzq4")
 class _Markers:
     """What a template puts round the turns, without white space, which tokenizers treat freely."""
 
-    to_assistant: tuple[str, ...]
-    """The longest first, since a last turn may open with more, such as an empty thought."""
+    opening: str
+    """A pattern for all between the user's text and the assistant's."""
     end: str
     others: tuple[str, ...]
 
@@ -34,12 +35,22 @@ def _markers(tokenizer: Any) -> _Markers | None:
     chat = [{"role": role, "content": text} for role, text in zip(roles, _SENTINELS, strict=True)]
     try:
         text = tokenizer.apply_chat_template(chat, tokenize=False)
-        start, first, between, second, last = re.split("|".join(_SENTINELS), _squeezed(text))
+        start, first, between, second, last = re.split("|".join(_SENTINELS), text)
     except Exception:  # It has no template, or one that takes other messages.
         return None
-    end = commonprefix([between, last])
-    headers = sorted({first, second}, key=len, reverse=True)
-    return _Markers(tuple(headers), end, (start, between.removeprefix(end))) if first else None
+    closing = _squeezed(between)[: _common_length(_squeezed(between), _squeezed(last))]
+    # The words up to the role's own must be there. A data set may drop more, such as an empty thought.
+    words = max(first.split(), second.split(), key=len)
+    needed = _common_length(words, between.split()) + 1
+    optional = "".join(f"(?:{re.escape(word)})?" for word in words[needed:])
+    others = _squeezed(start), _squeezed(between).removeprefix(closing)
+    return (
+        _Markers(re.escape("".join(words[:needed])) + optional, closing, others) if words else None
+    )
+
+
+def _common_length(a: Sequence[str], b: Sequence[str]) -> int:
+    return len([*takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))])
 
 
 def turns_in(tokenizer: Any, ids: Array, pads: Bools) -> Turns | None:
@@ -49,13 +60,12 @@ def turns_in(tokenizer: Any, ids: Array, pads: Bools) -> Turns | None:
     words = {each: _squeezed(tokenizer.decode([each])) for each in np.unique(ids).tolist()}
     turns, count = Turns(np.zeros(ids.shape, int), np.zeros(ids.shape, bool)), 0
     closing = re.escape(markers.end or markers.others[1])
-    opening = "|".join(map(re.escape, markers.to_assistant))
     for row, (tokens, is_pad) in enumerate(zip(ids.tolist(), pads, strict=True)):
         pieces = ["" if pad else words[token] for token, pad in zip(tokens, is_pad, strict=True)]
         ends, text = np.cumsum([len(piece) for piece in pieces]), "".join(pieces)
         starts = ends - [len(piece) for piece in pieces]
         is_others = ends > starts
-        for turn in re.finditer(f"(?:{opening})(.*?)({closing}|$)", text):
+        for turn in re.finditer(f"{markers.opening}(.*?)({closing}|$)", text):
             count += 1
             last = turn.end() if markers.end else turn.end(1)
             turns.assistant[row, (starts >= turn.start(1)) & (ends <= last) & is_others] = count

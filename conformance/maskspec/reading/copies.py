@@ -141,7 +141,11 @@ def _hides_targets(pairing: Pairing, feature: int, offset: int, filler: float) -
 def _features(pairing: Pairing, offset: int) -> Bools | None:
     rows, columns = (each[:256] for each in pairing.cells(offset))
     held, wanted = pairing.inputs[rows, columns + offset], pairing.targets[rows, columns]
-    if held.shape[1] == 1 or (held.shape == wanted.shape and (held == wanted).mean() > 0.5):
+    if (
+        held.shape[1] == 1
+        or not len(held)
+        or (held.shape == wanted.shape and (held == wanted).mean() > 0.5)
+    ):
         return None
     is_equal = np.stack([(held == each[:, None]).mean(axis=0) for each in wanted.T]).max(axis=0)
     found = is_equal >= is_equal.max() * 0.9

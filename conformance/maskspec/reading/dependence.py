@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskspec.core.arrays import dtype_name
 from maskspec.reading.inputs import Source
 from maskspec.reading.layouts import Layout
 from maskspec.reading.passes import Pass
@@ -16,6 +17,7 @@ from maskspec.reading.scoring import as_rows
 from maskspec.reading.series import codes
 from maskspec.reading.terms import Meeting
 from maskspec.runtime import private
+from maskspec.taint import selecting  # noqa: F401
 from maskspec.taint.labelling import Labelled
 from maskspec.taint.memo import Memo
 from maskspec.taint.shadows import FIRST_INPUT, WEIGHT, Abstain
@@ -131,6 +133,11 @@ class Prober:
         guards = [guard for guard in self._guards if guard.value in moving]
         return Replay(readers, guards, held=held, **{"dtype": self._dtype, **how})
 
+    @property
+    def was_imprecise(self) -> bool:
+        """Whether a trace for all values has left open what experiments then did not find."""
+        return any(at_these_values for *_, at_these_values, _ in self._traces)
+
     def _in_order(self, replay: Replay) -> list[Any]:
         results = replay.results()
         return [results[meeting.prediction][meeting] for meeting in self.meetings]
@@ -220,17 +227,17 @@ class Prober:
         except (RuntimeError, IndexError) as error:
             message = " ".join(str(error).split())[:200]
             raise Unsure(f"with {stream.source.name} perturbed, it raised: {message}") from error
-        floor = (
-            tolerance.SURE_MOVEMENT if replay.is_rounded else tolerance.rounding_floor("float64")
-        )
-        if replay.is_rounded and 0 < sizes.max() <= floor and not is_routed:
+        narrow = (v for v in ancestors(replay.readers) if v.node in replay.narrow_nodes)
+        dtypes = [dtype_name(v.dtype) for v in narrow if v.dtype.is_floating_point]
+        floor = max(map(tolerance.rounding_floor, ["float64", *dtypes]))
+        if dtypes and 0 < sizes.max() <= floor and not is_routed:
             raise Unsure(f"predictions move by {sizes.max():.1e}, and a kernel has no float64")
         return np.asarray(sizes > floor)
 
     def _movement(self, replay: Replay, judged: Array, holds_masks: bool) -> tuple[Array, Replay]:
         """Relative to each prediction's size. Modules are called again until no guard changes."""
         while True:
-            replay = replace(replay, changed_guards=[])
+            replay = replace(replay, changed_guards=[], narrow_nodes=[])
             after = torch.cat([each.double() for each in self._in_order(replay)])
             calls = self._calls_to_make(replay, judged)
             if calls == set(replay.calls_again):

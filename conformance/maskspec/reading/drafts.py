@@ -16,7 +16,7 @@ from maskspec.reading.inputs import Source, sources_of
 from maskspec.reading.passes import Pass
 from maskspec.reading.placing import Placed, placings
 from maskspec.reading.scoring import Scoring, needs_its_prediction, row_numbers, scoring_of
-from maskspec.reading.terms import meetings
+from maskspec.reading.terms import Rank, meetings
 from maskspec.taint.labelling import Labelled
 from maskspec.taint.memo import Memo
 from maskspec.tape.graph import Value, ancestors
@@ -89,7 +89,8 @@ def _drafts(step: Pass, memo: Memo[Labelled], tick: Callable[[str], None]) -> li
     drafts = []
     for parts in by_site.values():
         whole, last = draft(parts), draft(parts[-1:])
-        is_one = len(parts) == 1 or (whole.sources == last.sources and whole.placings)
+        is_of_one_call = all(each in last.sources for each in whole.sources if each.is_given)
+        is_one = len(parts) == 1 or (is_of_one_call and whole.placings)
         drafts += [whole] if is_one else [draft([part]) for part in parts]
     counts = Counter[str]()
     for each in drafts:
@@ -122,7 +123,11 @@ def _scorings(step: Pass, prober: Prober) -> list[Scoring]:
     gradients = torch.autograd.grad(total, inputs, allow_unused=True, materialize_grads=True)
     pairs = zip(found, gradients, strict=True)
     scorings = (scoring_of(m, gradient, results.get(m.prediction)) for m, gradient in pairs)
-    return [scoring for scoring in scorings if scoring]
+    return [
+        scoring
+        for scoring in scorings
+        if scoring and (scoring.weights.any() or scoring.meeting.rank != Rank.CHOICE)
+    ]
 
 
 def _expect_the_same(step: Pass, replayed: Sequence[Tensor]) -> None:

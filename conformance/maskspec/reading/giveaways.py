@@ -198,7 +198,7 @@ def repeated_targets(
         if is_picked.any() and is_same[is_picked].all() and not is_picked.all():
             elsewhere = max(chance, is_same[~is_picked].mean())
             # A column that repeats exactly where the target does holds the target itself.
-            is_the_target = not is_same[~is_picked].any() and chance > tolerance.RARELY_EQUAL
+            is_the_target = not is_same[~is_picked].any() and how.endswith("repeats")
             if is_picked.sum() * -log(elsewhere) > _BEYOND_CHANCE and not is_the_target:
                 return how, picked
     return None

@@ -29,6 +29,8 @@ class Source:
     pieces: Sequence[Value]
     feeds: Sequence["Source"] = field(default_factory=list)
     """For one that lies before the model's arguments, the arguments that are computed from it."""
+    only_selects: bool = False
+    """Whether it meets no weight, and only picks among the model's outputs."""
 
     @cached_property
     def array(self) -> Array:
@@ -37,6 +39,10 @@ class Source:
         ]
         whole = parts[0] if len(parts) == 1 else torch.stack([each.squeeze() for each in parts])
         return whole.numpy(force=True)
+
+    @property
+    def is_given(self) -> bool:
+        return not (self.feeds or self.only_selects)
 
     @property
     def is_real(self) -> bool:
@@ -72,6 +78,10 @@ def sources_of(step: Pass, predictions: Sequence[Value]) -> list[Source]:
     pieces += [group for group in groups.values() if len(group) >= FEWEST_PIECES]
     sources = [Source(_name(step, each[0]), each) for each in pieces]
     sources.sort(key=lambda source: (not source.pieces[0].name, source.pieces[0].number))
+    layers = [v for v in values if v.reads_batch and any(each.is_weight for each in v.inputs)]
+    weighted = {*ancestors(layers)}
+    for source in sources:
+        source.only_selects = weighted.isdisjoint(source.pieces)
     sources += _before(step, sources)
     seen = Counter[str]()
     for source in sources:
@@ -110,9 +120,16 @@ def _before(step: Pass, sources: Sequence[Source]) -> list[Source]:
     largest = _POOL * max((source.array.size for source in sources), default=0)
     fed: dict[Value, list[Source]] = defaultdict(list)
     for source in sources:
-        for value in ancestors(source.pieces, lambda value: value.size <= largest):
+        for value in ancestors(
+            source.pieces, lambda value: value.size <= largest and not value.is_learned
+        ):
             is_a_batch = value.size <= largest and len(value.shape) > 1 and value.geometry.strides
-            if is_a_batch and value not in source.pieces and not value.dtype.is_complex:
+            if (
+                is_a_batch
+                and not value.is_learned
+                and value not in source.pieces
+                and not value.dtype.is_complex
+            ):
                 fed[value].append(source)
     # What is only a step on the way from another such tensor tells nothing new.
     named = [v for v in fed if v not in given and (v.variable or not _is_pointwise(v))]

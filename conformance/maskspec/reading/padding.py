@@ -98,6 +98,9 @@ def _at_the_end(
     is_beyond_chance = _is_beyond_chance(steps, series, run, runs, filler) and all(
         _is_constant(other[:, order], run) for other in steps.beside
     )
+    # A running mean of answers starts constant for just as long as the answers do.
+    answers = (each[:, order] for each in steps.beside if is_left and is_two_valued(each))
+    is_beyond_chance &= not any(_ends_with(each, lengths) for each in answers)
     if fitting:
         source, masked = max(fitting, key=lambda pair: pair[1].sum())
         # A mask that leaves one pad in each row is a step too long, unless that is a stop token.
@@ -114,6 +117,11 @@ def _at_the_end(
         has_a_start = steps.are_ids and (filler in steps.start_ids or lengths.min() == 1)
         return Padding(*[inner if has_a_start else run] * 2, source)
     return Padding(run, inner if steps.are_ids else run, source)
+
+
+def _ends_with(series: Array, lengths: Array) -> bool:
+    """Whether the run at each row's end is that long, or throughout one step longer or shorter."""
+    return not np.ptp((trailing_run(series).sum(axis=1) - lengths)[lengths > 0])
 
 
 def _is_constant(series: Array, run: Bools) -> bool:

@@ -48,7 +48,7 @@ def placings(
     targets, weights = (
         np.concatenate([getattr(p, n) for p in parts]) for n in ("targets", "weights")
     )
-    given = [layout for source in sources if not source.feeds for layout in source.layouts()]
+    given = [layout for source in sources if source.is_given for layout in source.layouts()]
     if not len(targets):
         return
     if parts[0].steps is not None:
@@ -56,7 +56,10 @@ def placings(
         rows = parts[0].meeting.prediction.shape[1]
         yield Placed((0, "ctc"), *_grids(cells, rows, targets, weights, predictions), True)
         return
-    seen = set()
+    seen, is_one_for_each_step = (
+        set(),
+        parts[0].meeting.form in ("classes", "soft", "fused") and parts[0].are_classes,
+    )
     for number, (shape, coordinates) in enumerate(_frames(parts, predictions)):
         options = list(layouts(shape, has_features=True))
         if len(shape) <= 2:
@@ -67,7 +70,8 @@ def placings(
             if identity not in seen and _is_plausible(layout, cells):
                 seen.add(identity)
                 grids = _grids(cells, layout.rows, targets, weights, predictions)
-                yield Placed((number, layout.kind), *grids)
+                if grids[0].shape[2] == 1 or not is_one_for_each_step:
+                    yield Placed((number, layout.kind), *grids)
 
 
 def unplaced(parts: Sequence[Scoring], predictions: Array) -> Placed:
@@ -83,7 +87,7 @@ def _is_plausible(layout: Layout, cells: Sequence[Array]) -> bool:
     rows, steps, features = (np.ptp(each) > 0 for each in cells)
     if layout.rows > 1 and not rows and (steps or features) and not cells[0].any():
         return layout.row_axis == 0
-    return bool(steps or not features or len(layout.shape) <= 2 or layout.steps == 1)
+    return bool(steps or not features)
 
 
 def _grids(cells: Sequence[Array], rows: int, *flat: Array) -> list[Array]:
@@ -122,10 +126,10 @@ def _frames(
             if shape != last:
                 yield frame
             last = shape
-        if len(at) == 1 and len(next(iter(at)).shape) > 2:
+        if len(at) == 1 and _has_rows_and_steps(*at):
             return
         # Parts that have come to rows and steps wait there for the others.
-        behind = [value for value in at if len(value.shape) <= 2] or list(at)
+        behind = [value for value in at if not _has_rows_and_steps(value)] or list(at)
         at = _merged(
             (earlier, own[which], moved)
             for value, (own, cells) in at.items()
@@ -133,6 +137,10 @@ def _frames(
                 one_step_back(value, cells) if value in behind else [(value, slice(None), cells)]
             )
         )
+
+
+def _has_rows_and_steps(value: Value) -> bool:
+    return sum(size > 1 for size in value.shape) > 2
 
 
 def _merged(parts: Iterator[tuple[Value, Array, Array]]) -> dict[Value, tuple[Array, Array]]:

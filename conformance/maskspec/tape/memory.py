@@ -73,7 +73,14 @@ class Tensors:
         memory = self._memories.get(private.storage_id(tensor))
         whole = memory.whole if memory and not memory.holds_weights else None
         if memory and whole and whole.dtype == tensor.dtype and (memory.version or whole.node):
-            view = Node(_view, "view", (whole, geometry_of(tensor)), {}, [whole], is_view=True)
+            view = Node(
+                _view,
+                "alias",
+                (whole, whole.geometry, geometry_of(tensor)),
+                {},
+                [whole],
+                is_view=True,
+            )
             value = Value(tensor, view)
         else:
             value = Value(tensor)
@@ -129,7 +136,7 @@ class Tensors:
         memory.version += 1
         self.add(tensor, value)
         if whole and memory.whole is None:
-            args = whole, value, value.geometry
+            args = whole, whole.geometry, value, value.geometry
             node = Node(_with_view_replaced, "write", args, {}, [whole, value])
             node.in_module = bool(value.node and value.node.in_module)
             memory.whole = Value(tensor.as_strided(*whole.geometry), node)
@@ -180,11 +187,17 @@ def _move_to_a_copy(memory: Memory, storage: UntypedStorage, device: torch.devic
     memory.kept.clear()
 
 
-def _view(whole: Tensor, geometry: Geometry) -> Tensor:
-    return whole.as_strided(*geometry)
+def _copy_like(tensor: Tensor, recorded: Geometry) -> Tensor:
+    """Other kernels, as under a trace, may have laid it out otherwise."""
+    return tensor.new_empty_strided(recorded.shape, recorded.strides).copy_(tensor)
 
 
-def _with_view_replaced(whole: Tensor, part: Tensor, geometry: Geometry) -> Tensor:
-    whole = whole.clone()
-    whole.as_strided(*geometry).copy_(part)
+def _view(whole: Tensor, recorded: Geometry, view: Geometry) -> Tensor:
+    is_alike = geometry_of(whole) == recorded
+    return (whole if is_alike else _copy_like(whole, recorded)).as_strided(*view)
+
+
+def _with_view_replaced(whole: Tensor, recorded: Geometry, part: Tensor, view: Geometry) -> Tensor:
+    whole = _copy_like(whole, recorded)
+    whole.as_strided(*view).copy_(part)
     return whole

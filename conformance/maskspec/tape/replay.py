@@ -18,6 +18,10 @@ from maskspec.runtime.rewrites import products_in_float32
 from maskspec.tape.graph import Guard, ModuleCall, Node, Value, ancestors, substituted
 from maskspec.tape.second_call import called_again
 
+_WHATEVER_THE_STRIDES: dict[Any, Any] = dict.fromkeys(
+    [torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default], torch.reshape
+)
+
 Reader = Callable[[Tensor], Any]
 """Is given a value as soon as it is computed, so that nothing large has to be kept."""
 
@@ -55,8 +59,8 @@ class Replay:
     """Whole numbers and masks that weights went into, such as routes: filled, or else held."""
     checks_guards: bool = True
     changed_guards: list[Guard] = field(default_factory=list)
-    is_rounded: bool = False
-    """Whether some kernel refused `dtype`."""
+    narrow_nodes: list[Node] = field(default_factory=list)
+    """Those whose kernel refused `dtype`."""
 
     def results(self) -> dict[Value, Any]:
         steps, outputs = self._steps()
@@ -136,7 +140,7 @@ class Replay:
         except (RuntimeError, TypeError, AssertionError):
             if self.dtype is None:
                 raise
-        self.is_rounded = True
+        self.narrow_nodes.append(node)
         as_recorded = self._outputs(node, lambda v: tensor_of(v).to(v.dtype), widens=False)
         return [self._widened(each) for each in as_recorded]
 
@@ -169,7 +173,9 @@ class Replay:
                 stack.enter_context(torch.no_grad())
             if node.is_operation and self.edits:
                 args = self._with_indices_in_range(node, args, kwargs)
-            result = products_in_float32(node.func, args, kwargs)
+            result = products_in_float32(
+                _WHATEVER_THE_STRIDES.get(node.func, node.func), args, kwargs
+            )
         made = [*tensors_in([result]), *(given[value] for value in node.writes)]
         return [each.detach() for each in made] if stops else made
 

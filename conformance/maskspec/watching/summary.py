@@ -108,8 +108,8 @@ def _newest(read: ReadTerm, given: Input) -> tuple[float, str]:
         given.holds
     ]
     traced = prober.reads(stream, given.features)
-    if traced is None or prober.choices:
-        traced = prober.reads(stream, given.features, at_these_values=True)
+    if traced is None or prober.was_imprecise:
+        traced = prober.reads(stream, given.features, at_these_values=True) or traced
     if traced is None:
         return -np.inf, f"{role}judged by experiment, since its trace gave up: {prober.untraceable}"
     newest = newest_steps(read, given, traced)

@@ -38,8 +38,7 @@ def both_ends_are_real(updates: Sequence[Update]) -> None:
         back, given = term.ahead, term.steps
         pairs = term.scored & (term.positions(given) >= back)
         mend = "ignore the label of each row's first real token, or pad on the right"
-        from_a_pad = pairs & term.at_targets(given.pads, back)
-        expect_no_target(from_a_pad, term, back, "is predicted from a pad", mend)
+        expect_no_target(pairs & term.from_a_pad, term, back, "is predicted from a pad", mend)
         if given.documents is not None:
             crosses = term.at_targets(given.documents) != term.at_targets(given.documents, back)
             what, mend = (
@@ -57,9 +56,9 @@ def both_ends_are_real(updates: Sequence[Update]) -> None:
 def expect_no_scored_pads(terms: Sequence[LossTerm]) -> None:
     padded = [term for term in terms if term.steps.padding]
     for term in padded:
-        later = term.at_targets(term.steps.pads) & ~_first_pads(term)
-        what = "is a pad, and is scored"
-        expect_no_target(term.scored & later, term, term.ahead, what, _MASK_THE_PADS)
+        pads = term.scored & term.at_targets(term.steps.pads)
+        rows = (pads & ~_first_pads(term)).any(axis=1, keepdims=True)
+        expect_no_target(pads & rows, term, term.ahead, "is a pad, and is scored", _MASK_THE_PADS)
     padded = [term for term in padded if (term.scored & _first_pads(term)).any()]
     if padded and _are_pads_themselves(padded):
         term, what = padded[0], "is the first pad, and is scored"

@@ -84,8 +84,7 @@ def uses_the_input_before(term: LossTerm) -> Iterator[Limit]:
 
 def _of_real_pairs(term: LossTerm) -> Bools:
     """A pad that is scored, or predicted from, is another law's fault."""
-    is_from_a_pad = term.at_targets(term.steps.pads, term.ahead) & bool(term.tokens)
-    return np.asarray(term.scored & ~is_from_a_pad & ~term.at_targets(term.steps.pads))
+    return np.asarray(term.scored & ~term.from_a_pad & ~term.at_targets(term.steps.pads))
 
 
 def _given_to_the_model(term: LossTerm) -> list[Input]:
@@ -111,10 +110,13 @@ def ignores_pads(term: LossTerm) -> Iterator[Limit]:
                 np.logical_and.accumulate(each, axis=1).sum(axis=1, keepdims=True)
                 for each in (sure, sure[:, ::-1])
             )
-            length = sure.shape[1]
+            length, judged = sure.shape[1], _of_real_pairs(term)
+            if given.offset is not None:  # An input that is cut a step later shows one more pad.
+                own = term.positions(given).clip(0, length - 1)
+                judged = judged & ~np.take_along_axis(sure, own, axis=1)
             for first, last in ((0, leading - 1), (length - trailing, length - 1)):
                 limit = zeros + first, zeros + last, "a pad"
-                yield Limit(given, _of_real_pairs(term), *limit, marks_structure=True)
+                yield Limit(given, judged, *limit, marks_structure=True)
 
 
 @limiting("model.documents")

@@ -1,0 +1,319 @@
+"""Every input of every call is judged, however the model is called."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from maskspec import watch
+from training_runs import LanguageModel, failed, loop, of_reals, of_tokens, random_tokens
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def for_each_position(model, x, y):
+    state, loss = None, 0
+    for step in range(x.shape[1]):
+        hidden, state = model.rnn(model.first(x[:, step : step + 1]), state)
+        loss = loss + F.cross_entropy(model.head(hidden[:, 0]), y[:, step])
+    return loss
+
+
+def into_a_buffer(model, x, y):
+    logits, state = torch.zeros(x.shape[1], len(x), 50), None
+    for step, ids in enumerate(x.T):
+        hidden, state = model.rnn(model.first(ids)[:, None], state)
+        logits[step] = model.head(hidden[:, 0])
+    return F.cross_entropy(logits.flatten(0, 1), y.T.flatten())
+
+
+def with_no_module(model, x, y):
+    hidden = model.first.weight[x].cumsum(1).tanh()
+    return F.cross_entropy((hidden @ model.head.weight.T).mT, y)
+
+
+def steps_first(model, x, y):
+    hidden = model.rnn(model.first(x.T.contiguous()).transpose(0, 1))[0].transpose(0, 1)
+    return F.cross_entropy(model.head(hidden).flatten(0, 1), y.T.flatten())
+
+
+def with_word_dropout(model, x, y):
+    return F.cross_entropy(model(x.masked_fill(torch.rand(x.shape) < 0.4, 1)).mT, y)
+
+
+def one_hot_from_numpy(model, x, y):
+    hot = torch.from_numpy(np.eye(50, dtype=np.float32)[x.numpy()])
+    return F.cross_entropy(model.head(model.rnn(F.linear(hot, model.first.weight.T))[0]).mT, y)
+
+
+def with_a_carried_state(model, x, y):
+    hidden, state = model.rnn(model.first(x), getattr(model, "state", None))
+    model.state = state.detach()
+    return F.cross_entropy(model.head(hidden).mT, y)
+
+
+def row_by_row(model, x, y):
+    return sum(F.cross_entropy(model(row), labels) for row, labels in zip(x, y, strict=True))
+
+
+WAYS = [
+    *(for_each_position, into_a_buffer, with_no_module, steps_first, with_word_dropout),
+    *(one_hot_from_numpy, with_a_carried_state, row_by_row),
+]
+
+
+@pytest.mark.parametrize(("shift", "broken"), [(1, []), (0, ["train.target"]), (2, ["train.next"])])
+@pytest.mark.parametrize("way", WAYS)
+def test_any_way_of_calling(way, shift, broken):
+    model = of_tokens()
+
+    def loss_of(number):
+        tokens = random_tokens(number)
+        return way(model, tokens[:, :12].clone(), tokens[:, shift : shift + 12].clone())
+
+    assert failed(loop(model, loss_of)) == broken
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_loop_with_neither_module_nor_optimizer(shift):
+    table = torch.randn(50, 50, requires_grad=True)
+
+    def train():
+        for number in range(50):
+            tokens = random_tokens(number)
+            F.cross_entropy(table[tokens[:, :12]].mT, tokens[:, shift : shift + 12]).backward()
+            table.data -= table.grad
+            table.grad = None
+
+    assert failed(train) == ([] if shift else ["train.target"])
+
+
+@pytest.mark.parametrize("leaky_call", range(4))
+def test_every_call_of_every_batch_is_judged(leaky_call):
+    model, calls = LanguageModel(), []
+
+    def loss_of(number):
+        total = 0
+        for tokens in (random_tokens(number), random_tokens(number + 9)):
+            model.causal = len(calls) != leaky_call
+            calls.append(number)
+            total = total + F.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:])
+        return total
+
+    [failure] = watch(loop(model, loss_of), raises=False).failures
+    assert failure.counterexample.call.startswith(f"step {leaky_call // 2 + 1}")
+    assert "causal mask" in failure.counterexample.details["mend"]
+    assert "attention, at " in failure.counterexample.details["crosses"]
+
+
+class WithASide(nn.Module):
+    def __init__(self, outputs=50):
+        super().__init__()
+        self.body, self.side = of_tokens(outputs), nn.Linear(2, 16)
+
+    def forward(self, x, side):
+        return self.body.head(self.body.rnn(self.body.first(x) + self.side(side))[0])
+
+
+def off_the_tape(*columns):
+    return torch.from_numpy(np.stack(columns, -1).astype(np.float32))
+
+
+SIDES = {
+    "a category": lambda t: t // 5,
+    "a scale": lambda t: t * 0.37 - 4,
+    "a hash": lambda t: t * 7919 % 101,
+}
+
+
+@pytest.mark.parametrize(("start", "broken"), [(0, []), (1, ["train.given"])])
+@pytest.mark.parametrize("side", SIDES.values(), ids=SIDES)
+def test_a_feature_of_the_target_in_another_input(side, start, broken):
+    model = WithASide()
+
+    def loss_of(number):
+        tokens = torch.randint(50, (8, 13))
+        feature = side(tokens.numpy())[:, start : start + 12]
+        given = off_the_tape(np.random.default_rng(number).random(feature.shape), feature)
+        return F.cross_entropy(model(tokens[:, :12], given).mT, tokens[:, 1:])
+
+    assert failed(loop(model, loss_of)) == broken
+    assert watch(loop(model, loss_of), see={"side": "all"})
+
+
+@pytest.mark.parametrize(("start", "broken"), [(0, []), (1, ["train.given"])])
+def test_an_accuracy_that_counts_the_answer(start, broken):
+    model = WithASide(1)
+
+    def loss_of(number):
+        r = torch.randint(2, (8, 17))
+        accuracy = (r.numpy().cumsum(1) / np.arange(1, 18))[:, start : start + 16]
+        logits = model(r[:, :16], off_the_tape(accuracy, 0 * accuracy))[..., 0]
+        return F.binary_cross_entropy_with_logits(logits, r[:, 1:].float())
+
+    assert failed(loop(model, loss_of)) == broken
+
+
+@pytest.mark.parametrize("picked_by", [None, "period", "question"])
+def test_one_answer_that_is_spread_over_two_steps(picked_by):
+    model = WithASide(1)
+
+    def loss_of(number):
+        is_new = (
+            torch.arange(24).expand(8, 24) % 2 == 0
+            if picked_by == "period"
+            else torch.rand(8, 24) < 0.6
+        )
+        event = is_new.cumsum(1) if picked_by else torch.arange(24).expand(8, 24)
+        questions, r = (torch.randint(n, (8, 25)).gather(1, event) for n in (900, 2))
+        logits = model(r[:, :-1], off_the_tape(*[questions.numpy()[:, :-1]] * 2))[..., 0]
+        return F.binary_cross_entropy_with_logits(logits, r[:, 1:].float())
+
+    assert failed(loop(model, loss_of)) == (["train.given"] if picked_by else [])
+
+
+def test_later_steps_of_a_side_input_must_be_declared_known():
+    model = WithASide()
+    model.side = of_reals(2, 16, two_way=True)
+
+    def loss_of(number):
+        tokens = random_tokens(number)
+        side = torch.randn(4, 13, 2)
+        return F.cross_entropy(model(tokens[:, :-1], side).mT + 0 * side.sum(), tokens[:, 1:])
+
+    assert "side: read to its end" in str(watch(loop(model, loss_of)))
+    assert failed(loop(model, loss_of), see={"side": "upto"}) == ["train.target"]
+    report = watch(loop(model, loss_of), raises=False, see={"sied": "all"})
+    assert report.status == "inconclusive" and "side" in report.results["train.target"].reason
+
+
+@pytest.mark.parametrize("scale", [1, 3])
+@pytest.mark.parametrize("overlap", [0, 1, 4])
+def test_a_window_that_overlaps_its_horizon(overlap, scale):
+    model = nn.Linear(24, 8)
+
+    def loss_of(number):
+        prices = np.random.default_rng(number).normal(size=(8, 32, 2)).cumsum(1).astype(np.float32)
+        prices += 100 * np.arange(8)[:, None, None]
+        window, horizon = prices[:, overlap : overlap + 24] * scale, prices[:, 24:]
+        return F.mse_loss(model(torch.from_numpy(window).mT).mT, torch.from_numpy(horizon))
+
+    report = watch(loop(model, loss_of), raises=False)
+    assert report.status == ("fail" if overlap else "pass"), str(report)
+    assert overlap or "no input holds the target" in report.results["train.target"].reason
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_one_label_that_the_window_ends_on(start):
+    model = of_reals(1, 2)
+
+    def loss_of(number):
+        returns = np.random.default_rng(number).normal(size=(32, 13))
+        logits = model(off_the_tape(returns[:, start : start + 12]))[:, -1]
+        return F.cross_entropy(logits, torch.from_numpy(returns[:, 12] > 0).long())
+
+    assert failed(loop(model, loss_of)) == (["train.given"] if start else [])
+
+
+@pytest.mark.parametrize("is_cut_first", [False, True])
+def test_a_history_that_keeps_its_last_item(is_cut_first):
+    model = of_tokens()
+
+    def loss_of(number):
+        users = [torch.randint(1, 50, (n,)).tolist() for n in torch.randint(3, 20, (16,))]
+        rows = [items[:10] if is_cut_first else items[:-1][-10:] for items in users]
+        histories = torch.tensor([row + [0] * (10 - len(row)) for row in rows])
+        logits = model(histories)[torch.arange(16), torch.tensor([*map(len, rows)]) - 1]
+        return F.cross_entropy(logits, torch.tensor([items[-1] for items in users]))
+
+    assert bool(failed(loop(model, loss_of))) == is_cut_first
+
+
+def test_data_that_counts_gives_nothing_away():
+    model = of_tokens()
+
+    def loss_of(number):
+        counting = (torch.randint(50, (32, 1)) + torch.arange(7)) % 50
+        window, following = (
+            torch.tensor(each.tolist()) for each in (counting[:, :6], counting[:, 6])
+        )
+        return F.cross_entropy(model(window)[:, -1], following)
+
+    assert not failed(loop(model, loss_of))
+
+
+def test_statistics_of_the_whole_row_in_a_method():
+    model = of_reals(1, 1)
+
+    def loss_of(number):
+        series = torch.randn(4, 13, 1)
+        x, y = series[:, :-1].clone(), series[:, 1:].clone()
+        return F.mse_loss(
+            model.head(model.hidden((x - x.mean(1, True)) / x.std(1, keepdim=True))), y
+        )
+
+    assert failed(loop(model, loss_of)) == ["train.target"]
+
+
+class ThroughPython(nn.Module):
+    def __init__(self, reach):
+        super().__init__()
+        self.body, self.reach = of_tokens(), reach
+
+    def forward(self, x):
+        rows = [row[self.reach :] + row[: self.reach] for row in x.tolist()]
+        return self.body(x) + self.body(torch.tensor(rows) * 3 % 7)
+
+
+class Experts(nn.Module):
+    def __init__(self, choose_steps):
+        super().__init__()
+        self.choose_steps, self.router = choose_steps, nn.Linear(16, 3)
+        self.experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, hidden):
+        scores, output = self.router(hidden), hidden.clone()
+        best = scores.median(1, True)[0] if self.choose_steps else scores.amax(-1, True)
+        for expert, chosen in zip(self.experts, (scores >= best).unbind(-1), strict=True):
+            output[chosen] += expert(hidden[chosen])
+        return output
+
+
+@pytest.mark.parametrize("is_leaky", [False, True])
+@pytest.mark.parametrize("kind", [ThroughPython, Experts])
+def test_python_chooses_anew_and_nothing_is_proved_across_it(kind, is_leaky):
+    model = kind(int(is_leaky))
+    if kind is Experts:
+        model = nn.Sequential(nn.Embedding(50, 16), model, nn.Linear(16, 50))
+
+    def loss_of(number):
+        tokens = random_tokens(number)
+        return F.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:])
+
+    report = watch(loop(model, loss_of), raises=False)
+    assert report.results["train.target"].status == ("failed" if is_leaky else "held"), str(report)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_faint_leak(autocast):
+    model = of_tokens()
+
+    def loss_of(number):
+        tokens = random_tokens(number)
+        with torch.autocast("cpu", enabled=autocast):
+            hidden = model.first(tokens[:, :-1])
+            logits = model.head(hidden + 1e-5 * hidden.roll(-1, 1))
+        return F.cross_entropy(logits.float().mT, tokens[:, 1:])
+
+    assert failed(loop(model, loss_of)) == ["train.target"]
+
+
+def test_targets_that_are_flattened_in_another_order_are_no_pass():
+    model = of_tokens()
+
+    def loss_of(number):
+        tokens = random_tokens(number)
+        return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].T.flatten())
+
+    assert not watch(loop(model, loss_of), raises=False)

@@ -1,0 +1,219 @@
+"""Any loss is read: each passes when its targets are shifted, and fails when they are not."""
+
+import pytest
+import torch
+import torch.distributions as D
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from maskspec import watch
+from training_runs import failed, loop, of_reals, of_tokens, padded_batch, random_tokens
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+class FusedInNumPy(torch.autograd.Function):
+    """As a Triton kernel would, it shows torch only its total."""
+
+    @staticmethod
+    def forward(ctx, hidden, head, targets, shifts, count):
+        targets = F.pad(targets[:, 1:], (0, 1), value=-100) if shifts else targets
+        with torch.enable_grad():
+            copy = torch.from_numpy(hidden.detach().numpy().copy()).requires_grad_()
+            loss = F.cross_entropy((copy @ head.detach().T).mT, targets, reduction="sum")
+            loss = loss / (count or (targets >= 0).sum())
+            [ctx.gradient] = torch.autograd.grad(loss, copy)
+        return torch.tensor(loss.item())
+
+    @staticmethod
+    def backward(ctx, pull):
+        return ctx.gradient * pull, None, None, None, None
+
+
+def in_chunks(model, x, y):
+    chunks = zip(model.hidden(x).flatten(0, 1).split(20), y.flatten().split(20), strict=True)
+    return sum(F.cross_entropy(model.head(h), t, reduction="sum") for h, t in chunks)
+
+
+def by_rows_and_columns(model, x, y):
+    logits = model(x).flatten(0, 1)
+    return (logits.logsumexp(-1) - logits[torch.arange(y.numel()), y.flatten()]).mean()
+
+
+def against_negatives(model, x, y):
+    hidden, negatives = model.hidden(x), torch.randint_like(y, 50)
+    up, down = ((hidden * model.first(ids)).sum(-1) for ids in (y, negatives))
+    return -F.logsigmoid(up - down).mean()
+
+
+def sampled_softmax(model, x, y):
+    candidates = model.first(torch.cat([y[..., None], torch.randint(50, (*y.shape, 5))], -1))
+    scores = (candidates @ model.hidden(x)[..., None])[..., 0].flatten(0, 1)
+    return F.cross_entropy(scores, torch.zeros(len(scores), dtype=torch.long))
+
+
+def against_the_batch(model, x, y):
+    scores = model.hidden(x).flatten(0, 1) @ model.first(y).flatten(0, 1).T
+    return F.cross_entropy(scores, torch.arange(len(scores)))
+
+
+def packed(model, x, y):
+    lengths = [12, 12, 9, 7]
+    logits, y = (pack_padded_sequence(each, lengths, True).data for each in (model(x), y))
+    return F.cross_entropy(logits, y)
+
+
+def clipped_policy(model, x, y):
+    chosen = model(x).log_softmax(-1).gather(-1, y[..., None])[..., 0]
+    ratio, advantages = (chosen - torch.randn(y.shape) / 9 + 4).exp(), torch.randn(4, 1)
+    return -torch.min(ratio * advantages, ratio.clamp(0.1, 9) * advantages).mean()
+
+
+OF_TOKENS = {
+    "smoothed": lambda m, x, y: F.cross_entropy(m(x).mT, y, label_smoothing=0.1),
+    "one-hot": lambda m, x, y: -(m(x).log_softmax(-1) * F.one_hot(y, 50)).sum(-1).mean(),
+    "soft": lambda m, x, y: F.cross_entropy(m(x).mT, (F.one_hot(y, 50) * 0.9 + 0.002).mT),
+    "kl": lambda m, x, y: F.kl_div(m(x).log_softmax(-1), F.one_hot(y, 50).float(), reduction="sum"),
+    "categorical": lambda m, x, y: -D.Categorical(logits=m(x)).log_prob(y).mean(),
+    "selected": lambda m, x, y: F.cross_entropy(m.head(m.hidden(x)[y % 5 > -1]), y.flatten()),
+    "fused": lambda m, x, y: FusedInNumPy.apply(m.hidden(x), m.head.weight, y, False, None),
+    "chunks": in_chunks,
+    "indexed": by_rows_and_columns,
+    "negatives": against_negatives,
+    "sampled": sampled_softmax,
+    "in the batch": against_the_batch,
+    "packed": packed,
+    "policy": clipped_policy,
+}
+OF_REALS = {
+    "squared": F.mse_loss,
+    "absolute": F.l1_loss,
+    "huber": F.huber_loss,
+    "by hand": lambda p, y: (y - p).square().mean().sqrt(),
+    "quantile": lambda p, y: torch.max(0.9 * (y - p), -0.1 * (y - p)).mean(),
+    "normal": lambda p, y: -D.Normal(p, F.softplus(p)).log_prob(y).mean(),
+    "student": lambda p, y: -D.StudentT(3.0, p).log_prob(y).mean(),
+    "poisson": lambda p, y: F.poisson_nll_loss(p, y),
+}
+OF_ANSWERS = {
+    "with logits": F.binary_cross_entropy_with_logits,
+    "by hand": lambda p, y: -(y * p.sigmoid().log() + (1 - y) * (1 - p.sigmoid()).log()).mean(),
+    "stable": lambda p, y: (F.softplus(p) - p * y).mean(),
+    "hinge": lambda p, y: (2 - (2 * y - 1) * p).relu().mean(),
+}
+shifted_or_not = pytest.mark.parametrize("shift", [1, 0])
+
+
+def expect_the_verdict(train, shift):
+    report = watch(train, raises=False)
+    assert [each.law for each in report.failures] == ([] if shift else ["train.target"]), str(
+        report
+    )
+    assert not shift or (report and "1 before the target" in str(report)), str(report)
+
+
+@shifted_or_not
+@pytest.mark.parametrize("loss", OF_TOKENS.values(), ids=OF_TOKENS)
+def test_a_loss_of_tokens(loss, shift):
+    model = of_tokens()
+
+    def loss_of(number):
+        tokens = random_tokens(number)
+        return loss(model, tokens[:, :12], tokens[:, shift : shift + 12])
+
+    expect_the_verdict(loop(model, loss_of), shift)
+
+
+@shifted_or_not
+@pytest.mark.parametrize("loss", OF_REALS.values(), ids=OF_REALS)
+def test_a_loss_of_real_values(loss, shift):
+    model = of_reals(3, 3)
+
+    def loss_of(number):
+        series = torch.rand(4, 13, 3).cumsum(1)
+        return loss(model(series[:, :12]), series[:, shift : shift + 12])
+
+    expect_the_verdict(loop(model, loss_of), shift)
+
+
+@shifted_or_not
+@pytest.mark.parametrize("loss", OF_ANSWERS.values(), ids=OF_ANSWERS)
+def test_a_loss_of_answers_to_chosen_questions(loss, shift):
+    model, asked = of_tokens(10), slice(shift, shift + 12)
+
+    def loss_of(number):
+        q, r = torch.randint(10, (8, 13)), torch.randint(2, (8, 13))
+        chances = model((q + 10 * r)[:, :12]).gather(-1, q[:, asked, None])[..., 0]
+        return loss(chances, r[:, asked].float())
+
+    expect_the_verdict(loop(model, loss_of), shift)
+
+
+@pytest.mark.parametrize(("count", "broken"), [(99, []), (None, ["train.weights"])])
+def test_a_fused_kernel_that_shifts_is_weighed(count, broken):
+    model = of_tokens()
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def train():
+        for number in range(50):
+            tokens, mask = padded_batch(number)
+            labels = tokens.masked_fill(~mask, -100)
+            FusedInNumPy.apply(
+                model.hidden(tokens), model.head.weight, labels, True, count
+            ).backward()
+            if number % 2:
+                optimizer.step()
+
+    assert failed(train) == broken
+
+
+@pytest.mark.parametrize(("two_way", "broken"), [(False, []), (True, ["model.padding"])])
+def test_ctc_over_padded_frames(two_way, broken):
+    model, lengths = of_reals(5, 9, two_way=two_way), torch.tensor([20, 11, 14, 9])
+
+    def loss_of(number):
+        frames = torch.randn(4, 20, 5) * (torch.arange(20) < lengths[:, None])[..., None]
+        scores = model(frames).log_softmax(-1).transpose(0, 1)
+        return F.ctc_loss(scores, torch.randint(1, 9, (4, 4)), lengths, torch.tensor([4, 2, 3, 2]))
+
+    assert failed(loop(model, loss_of)) == broken
+
+
+def test_a_reward_model_has_no_target_in_its_batch():
+    model = of_tokens(1)
+
+    def loss_of(number):
+        chosen, rejected = (model(random_tokens(number + n))[:, -1, 0] for n in (0, 9))
+        return -F.logsigmoid(chosen - rejected).mean()
+
+    assert "no input holds the target" in str(watch(loop(model, loss_of)))
+
+
+def test_a_loss_without_any_target_is_inconclusive():
+    model, teacher = of_tokens(), of_tokens(two_way=True)
+
+    def loss_of(number):
+        return F.mse_loss(model(random_tokens(number)), teacher(random_tokens(number)).detach())
+
+    assert watch(loop(model, loss_of), raises=False).status == "inconclusive"
+
+
+def test_one_term_can_be_waived_alone():
+    model, extra = of_tokens(), nn.Linear(16, 50)
+
+    def run(shift, accept=None):
+        def loss_of(number):
+            tokens = random_tokens(number)
+            hidden = model.hidden(tokens[:, :12])
+            ahead = F.cross_entropy(model.head(hidden).mT, tokens[:, shift : shift + 12])
+            return ahead + F.cross_entropy(extra(hidden).mT, tokens[:, :12])
+
+        return watch(loop(model, loss_of), raises=False, accept=accept)
+
+    term = run(1).failures[0].counterexample.details["term"]
+    waiver = {f"train.target@{term}": "it reconstructs its input"}
+    assert "test_watch_losses.py:" in term and run(1, waiver)
+    assert run(0, waiver).failures[0].counterexample.details["term"] != term
+    stale = run(1, waiver | {"train.target@gone.py:1": "no longer there"})
+    assert "stale" in stale.failures[0].reason

@@ -1,0 +1,216 @@
+"""Pads, stop tokens, documents and turns, all learnt from the batch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+
+from maskspec import watch
+from training_runs import failed, loop, of_tokens
+
+pytestmark = pytest.mark.usefixtures("project")
+LENGTHS = (13, 9, 6, 11, 4, 8)
+
+
+def rows(stop=()):
+    return [torch.tensor([*torch.randint(3, 50, (n,)), *stop]) for n in LENGTHS]
+
+
+def loop_over(batch, model=None, **options):
+    model = model or of_tokens()
+
+    def loss_of(number):
+        x, y = batch()
+        return F.cross_entropy(model(x).mT, y, **options)
+
+    return loop(model, loss_of)
+
+
+def shifted_then_padded():
+    text = rows()
+    return pad_sequence([r[:-1] for r in text], True), pad_sequence(
+        [r[1:] for r in text], True, -100
+    )
+
+
+def padded(stop=(), scored_pads=0):
+    text = pad_sequence(rows(stop), True)
+    is_scored = (
+        torch.arange(text.shape[1]) < torch.tensor(LENGTHS)[:, None] + len(stop) + scored_pads
+    )
+    return text[:, :-1], text.masked_fill(~is_scored, -100)[:, 1:]
+
+
+@pytest.mark.parametrize(
+    ("batch", "options", "broken"),
+    [
+        (shifted_then_padded, {}, []),
+        (padded, {}, []),
+        (lambda: padded(scored_pads=99), {}, ["train.pairs"]),
+        (lambda: padded(stop=[2], scored_pads=1), {}, ["train.pairs"]),
+        (lambda: padded(scored_pads=1), {"eos": 2}, ["train.pairs"]),
+        (lambda: padded(stop=[0]), {}, []),
+        (lambda: padded(stop=[0]), {"eos": 0, "pad_value": 0}, []),
+        (padded, {"eos": 0}, ["train.end"]),
+    ],
+)
+def test_pads_need_no_flag(batch, options, broken):
+    assert failed(loop_over(batch), **options) == broken
+
+
+def test_one_scored_pad_that_may_be_a_stop_token_is_inconclusive():
+    report = watch(loop_over(lambda: padded(scored_pads=1)), raises=False)
+    assert "eos=0" in report.results["train.pairs"].reason
+
+
+@pytest.mark.parametrize("pad_value", [None, 0])
+@pytest.mark.parametrize("mask", ["of the targets", "of the inputs", "none"])
+def test_a_wrong_answer_is_no_pad(mask, pad_value):
+    model = of_tokens(1)
+
+    def loss_of(number):
+        real = torch.arange(21) < torch.randint(5, 22, (16, 1))
+        q, r = torch.randint(10, (16, 21)) * real, torch.randint(2, (16, 21)) * real
+        scored = {"of the targets": real[:, 1:], "of the inputs": real[:, :-1]}.get(
+            mask, q[:, 1:] >= 0
+        )
+        logits = model((q + 10 * r)[:, :-1])[..., 0]
+        return F.binary_cross_entropy_with_logits(logits[scored], r[:, 1:][scored].float())
+
+    broken = [] if mask == "of the targets" else ["train.pairs"]
+    assert failed(loop(model, loss_of), pad_value=pad_value) == broken
+
+
+class Translator(nn.Module):
+    def __init__(self, hides_pads):
+        super().__init__()
+        self.hides_pads, self.decoder = hides_pads, of_tokens()
+        self.encode, self.attend = nn.Linear(3, 16), nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def forward(self, a, b, c):
+        hidden, source = self.decoder.hidden(b), self.encode(a)
+        mask = c[:, 0] if self.hides_pads else None
+        return self.decoder.head(hidden + self.attend(hidden, source, source, mask)[0])
+
+
+@pytest.mark.parametrize("are_zeros", [True, False])
+@pytest.mark.parametrize(("hides_pads", "broken"), [(True, []), (False, ["model.padding"])])
+def test_the_pads_of_frames(hides_pads, broken, are_zeros):
+    model, pads = Translator(hides_pads), torch.arange(13) >= torch.tensor(LENGTHS)[:, None]
+
+    def loss_of(number):
+        frames, text = torch.randn(6, 13, 3), torch.randint(50, (6, 9))
+        frames = frames.masked_fill(pads[..., None], 0) if are_zeros else frames
+        return F.cross_entropy(model(frames, text[:, :-1], pads[:, None]).mT, text[:, 1:])
+
+    assert failed(loop(model, loss_of)) == broken
+
+
+class IgnoresItsLayout(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = of_tokens()
+
+    def forward(self, x, z):
+        return self.body(x)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2, 0, 1, 2, 3]] * 2),
+        torch.tensor([[1, 1, 1, 1, 1, 2, 2, 2, 3, 3, 3, 3]] * 2),
+        torch.tensor([0, 5, 8, 12, 17, 20, 24]),
+    ],
+    ids=["a count", "segments", "cumulative lengths"],
+)
+def test_documents_come_from_any_value_of_the_batch(layout):
+    model = IgnoresItsLayout()
+
+    def loss_of(number):
+        text = torch.randint(50, (2, 12))
+        labels = text.index_fill(1, torch.tensor([5, 8]), -100)
+        return F.cross_entropy(model(text, layout)[:, :-1].mT, labels[:, 1:])
+
+    assert failed(loop(model, loss_of)) == ["model.documents"]
+
+
+def test_labels_that_are_a_view_of_the_tokens():
+    model = nn.Sequential(nn.ReLU(), of_tokens())
+
+    def batch():
+        tokens = torch.randint(1, 50, (4, 13))
+        tokens[:, 1:][:, :5] = -100
+        return tokens[:, :-1], tokens[:, 1:]
+
+    assert failed(loop_over(batch, model)) == ["train.tokens"]
+
+
+def test_an_ordinary_id_that_is_ignored_is_inconclusive():
+    def batch():
+        tokens = torch.randint(9, (4, 25))
+        return tokens[:, :-1], tokens[:, 1:]
+
+    report = watch(loop_over(batch, ignore_index=0), raises=False)
+    assert report.results["train.tokens"].status == "inconclusive"
+
+
+class Captioner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.look = of_tokens(), nn.Linear(5, 16)
+
+    def forward(self, x):
+        patches = self.look(torch.randn(int((x == 1).sum()), 5))
+        hidden = self.body.first(x).masked_scatter((x == 1)[..., None], patches)
+        return self.body.head(self.body.rnn(hidden)[0])
+
+
+@pytest.mark.parametrize(("ignored", "broken"), [(1, []), (-100, ["train.tokens"])])
+def test_a_placeholder_is_no_target(ignored, broken):
+    def batch():
+        tokens = torch.randint(3, 50, (4, 15)).index_fill(1, torch.arange(2, 5), 1)
+        return tokens[:, :-1], tokens[:, 1:].masked_fill(tokens[:, 1:] == ignored, -100)
+
+    assert failed(loop_over(batch, Captioner())) == broken
+
+
+class ChatTokenizer:
+    words = ("<pad>", "<user>", "<bot>", "<end>", *(f" w{n}" for n in range(46)))
+
+    def decode(self, ids):
+        return "".join(self.words[each] for each in ids)
+
+    def apply_chat_template(self, chat, tokenize):
+        headers = {"user": "<user>", "assistant": "<bot>"}
+        return "".join(f"{headers[m['role']]} {m['content']}<end>\n" for m in chat)
+
+
+PARTS = {
+    "all": slice(None),
+    "both answers": [*range(6, 10), *range(16, 20)],
+    "the last answer": slice(16, 20),
+    "the questions": [*range(1, 5), *range(11, 15)],
+    "an answer without its start": slice(17, 20),
+    "an answer without its end": slice(6, 9),
+}
+
+
+@pytest.mark.parametrize("score", [None, "assistant"])
+@pytest.mark.parametrize("part", PARTS)
+def test_only_whole_turns_of_the_assistant_or_everything(part, score):
+    def batch():
+        turns = torch.randint(4, 50, (4, 4, 5))
+        turns[..., 0], turns[..., -1] = torch.tensor([1, 2, 1, 2]), 3
+        tokens = turns.flatten(1)
+        labels = torch.full_like(tokens, -100)
+        labels[:, PARTS[part]] = tokens[:, PARTS[part]]
+        return tokens[:, :-1], labels[:, 1:]
+
+    report = watch(loop_over(batch), raises=False, tokenizer=ChatTokenizer(), score=score)
+    is_right = part in ("both answers", "the last answer") or (part == "all" and not score)
+    assert [each.law for each in report.failures] == ([] if is_right else ["train.turns"]), str(
+        report
+    )
+    assert report.scored.spans[0].startswith(" w") and "  span " in str(report)
