@@ -137,3 +137,9 @@ CHANCE_OF_A_WRAP = 1e-3
 """The last targets must be this unlikely to equal their rows' first tokens by chance."""
 PADLIKE_RUN = 3
 """Text seldom ends in so many of one token that it holds nowhere else."""
+MOST_SEEN = 0.05
+"""Real data has duplicates, and windows overlap at the border of a split by time."""
+WHOLLY_SEEN = 0.97
+"""An evaluation with this share of seen rows is of the training data itself."""
+CHANCE_OF_A_ROW = 1e-3
+"""A row, or a run of targets, is seen if all the training data is this unlikely to hold it."""

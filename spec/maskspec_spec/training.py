@@ -103,6 +103,8 @@ class LossTerm:
     """The ids in whose place the model puts an image's or a sound's features."""
     turns: Turns | None = None
     only_assistant: bool = False
+    pads_are_marked: bool = False
+    """Whether an evaluation's score is also given something that tells its pads apart."""
     ahead: int = 1
     """How many steps a target lies after the newest input that its prediction uses."""
 
@@ -152,6 +154,17 @@ class MicroBatch:
 
 Update = Sequence[MicroBatch]
 """The micro-batches of one optimizer step, on every rank."""
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Of one evaluation's rows with the training data."""
+
+    batch: MicroBatch
+    rows: int
+    share: float
+    is_whole: bool
+    example: str
 
 
 @dataclass(frozen=True, eq=False)

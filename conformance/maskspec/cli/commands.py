@@ -44,8 +44,8 @@ def _together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def _waivers(_: object, __: object, pairs: Sequence[str]) -> dict[str, str]:
-    return {law: reason for law, _, reason in (pair.partition("=") for pair in pairs)}
+def _pairs(_: object, __: object, pairs: Sequence[str]) -> dict[str, str]:
+    return {key: value for key, _, value in (pair.partition("=") for pair in pairs)}
 
 
 def _fill(text: str) -> float | str:
@@ -87,7 +87,7 @@ _run_options = _together(
     ),
     click.option("--law", "laws", multiple=True, metavar="LAW", help="judge only this; repeatable"),
     click.option(
-        "--accept", multiple=True, metavar="LAW=REASON", callback=_waivers, help="waive a law"
+        "--accept", multiple=True, metavar="LAW=REASON", callback=_pairs, help="waive a law"
     ),
     _file_options,
 )
@@ -226,15 +226,17 @@ def audit(
     "--see",
     multiple=True,
     metavar="NAME=WHAT",
-    callback=_waivers,
+    callback=_pairs,
     help="what a prediction may read of an input: before, upto or all",
 )
 @click.option("--eos", type=int, metavar="ID", help="the end id, if no tokenizer or config has it")
 @click.option("--score", type=click.Choice(["assistant"]), help="whose turns alone may be scored")
+@click.option("--no-evaluation", is_flag=True, help="stop after the training steps")
 def watch(
     script: str,
     arguments: tuple[str, ...],
     is_module: bool,
+    no_evaluation: bool,
     timeout: float | None,
     json_path: Path | None,
     html_path: Path | None,
@@ -246,7 +248,7 @@ def watch(
 
     Options come before SCRIPT. On several ranks: torchrun ... -m maskspec watch SCRIPT
     """
-    given = _given(options)
+    given = _given(options) | {"evaluation": not no_evaluation}
 
     def run() -> Report | None:
         with files_put_back() as files:

@@ -175,6 +175,9 @@ def _command_line(words: Sequence[str], options: Mapping[str, object], last: Seq
     line = ["maskspec", *words]
     for name, value in options.items():
         flag = "--" + _FLAGS.get(name, name).replace("_", "-")
+        if name == "evaluation":
+            line.append("--no-evaluation")
+            continue
         if isinstance(value, Mapping):
             value = [f"{key}={text}" for key, text in value.items()]
         for each in value if isinstance(value, list | tuple) else [value]:

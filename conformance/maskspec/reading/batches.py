@@ -18,6 +18,7 @@ from maskspec.reading.passes import Pass
 from maskspec.reading.placing import Placed
 from maskspec.reading.series import as_ids, codes
 from maskspec.reading.special_ids import SpecialIds, placeholders_in
+from maskspec.reading.terms import Marks
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.training import Giveaway, Input, LossTerm, Padding, See
 
@@ -82,10 +83,21 @@ def read_term(
     _find_pads(found, markers, sharing, special)
     for given, stream in streams.items():
         stream.fixed = given.pads | np.isin(given.series, list(term.placeholders))
+    term.pads_are_marked = _are_pads_marked(term, part.meeting.marks)
     _find_offsets(found, sharing)
     if term.tokens and term.is_per_step:
         _find_layout(found, markers, declared.tokenizer)
     return found
+
+
+def _are_pads_marked(term: LossTerm, marks: Marks) -> bool:
+    """A target of 0 marks no pad where it is also a wrong answer, or a value like any other."""
+    is_pad = term.at_targets(term.steps.pads)
+    pads, real = (term.targets[cells & term.scored] for cells in (is_pad, ~is_pad))
+    fillers = np.unique(pads, return_counts=True)
+    filler = fillers[0][fillers[1].argmax()] if len(pads) else np.nan
+    is_impossible = filler not in real and (term.are_classes or filler != 0)
+    return marks == "mask" or (marks == "impossible" and is_impossible)
 
 
 def _is_read(draft: Draft, stream: Stream) -> bool:

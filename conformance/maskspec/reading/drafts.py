@@ -15,7 +15,7 @@ from maskspec.reading.dependence import Prober, prediction_count
 from maskspec.reading.inputs import Source, sources_of
 from maskspec.reading.passes import Pass
 from maskspec.reading.placing import Placed, placings
-from maskspec.reading.scoring import Scoring, needs_its_prediction, row_numbers, scoring_of
+from maskspec.reading.scoring import Scoring, needs_its_prediction, paired, row_numbers, scoring_of
 from maskspec.reading.terms import Rank, meetings
 from maskspec.taint.labelling import Labelled
 from maskspec.taint.memo import Memo
@@ -67,11 +67,14 @@ def drafted(step: Pass, memo: Memo[Labelled], tick: Callable[[str], None]) -> Dr
 def _drafts(step: Pass, memo: Memo[Labelled], tick: Callable[[str], None]) -> list[Draft]:
     if step.gap:
         raise Unsure(step.gap)
-    if not (found := meetings([*step.losses], by_gradient=step.has_gradient)):
+    if not (found := step.meetings or meetings([*step.losses])):
         raise Unsure(_NO_TERM)
     tick("a replay of the pass")
     prober = Prober(step, found, memo, tick)
-    scorings = _scorings(step, prober)
+    scorings = [
+        *_scorings(step, prober),
+        *filter(None, (paired(m) for m in found if m.form == "paired")),
+    ]
     if not scorings:
         raise Unsure("the targets of its fused loss could not be read off its gradient")
     sources = sources_of(step, [meeting.prediction for meeting in found])
@@ -81,11 +84,11 @@ def _drafts(step: Pass, memo: Memo[Labelled], tick: Callable[[str], None]) -> li
         predictions = np.concatenate([starts[part.meeting] + row_numbers(part) for part in parts])
         before = {*ancestors(part.meeting.prediction for part in parts)}
         own = [source for source in sources if before.intersection(source.pieces)]
-        return Draft(str(parts[0].meeting.node.site), parts, predictions, own, prober)
+        return Draft(str(parts[0].meeting.line), parts, predictions, own, prober)
 
     by_site: dict[Any, list[Scoring]] = defaultdict(list)
     for scoring in scorings:
-        by_site[scoring.meeting.node.site, scoring.meeting.node.name].append(scoring)
+        by_site[scoring.meeting.line, scoring.meeting.form].append(scoring)
     drafts = []
     for parts in by_site.values():
         whole, last = draft(parts), draft(parts[-1:])
@@ -101,10 +104,11 @@ def _drafts(step: Pass, memo: Memo[Labelled], tick: Callable[[str], None]) -> li
 
 def _scorings(step: Pass, prober: Prober) -> list[Scoring]:
     """Replay the pass as it was, and take the gradient of its tail."""
-    found = prober.meetings
+    found = [each for each in prober.meetings if each.form != "paired"]
     at = {m: m.prediction if needs_its_prediction(m) else m.output for m in found}
     whole = {*step.losses, *at.values(), *(m.prediction for m in found if m.form == "elementwise")}
-
+    if not found:
+        whole = {each.output for each in prober.meetings}
     replay = Replay(dict.fromkeys(whole, lambda tensor: tensor), choices=prober.choices)
     replay.gradients_at, replay.follows_stops = {*at.values()}, step.has_gradient
     try:
@@ -113,6 +117,8 @@ def _scorings(step: Pass, prober: Prober) -> list[Scoring]:
         raise Unsure(
             f"its pass could not be replayed: {' '.join(str(error).split())[:200]}"
         ) from error
+    if not found:
+        return []
     losses = [results[loss] for loss in step.losses]
     _expect_the_same(step, losses)
     with torch.enable_grad():

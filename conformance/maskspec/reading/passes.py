@@ -7,8 +7,10 @@ from functools import cached_property
 
 from torch import Tensor
 
+from maskspec.reading.scores import comparisons, leaving_together
+from maskspec.reading.terms import Meeting, Rank, meetings
 from maskspec.tape import arguments
-from maskspec.tape.graph import Guard, Value, ancestors
+from maskspec.tape.graph import Guard, Site, Value, ancestors
 from maskspec.tape.memory import BEFORE_THE_TAPE
 from maskspec.tape.recorder import Tape
 
@@ -25,11 +27,17 @@ class Pass:
     beside: dict[str, Tensor]
     """The script's other variables that may belong to this batch."""
     is_finite: bool = True
-    has_gradient: bool = True
+    meetings: Sequence[Meeting] | None = None
+    """Those of an evaluation. A training pass has its own behind its losses."""
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.meetings is None
 
     @cached_property
     def values(self) -> list[Value]:
-        return ancestors(self.losses)
+        pairs = (value for each in self.meetings or () for value in (each.output, each.target))
+        return ancestors([*self.losses, *pairs])
 
     @property
     def gap(self) -> str:
@@ -42,14 +50,9 @@ class Pass:
 def taken_off(tape: Tape, losses: Sequence[Tensor]) -> Pass:
     """Call this with the tape paused, while the script's variables are still those of the pass."""
     values = {tape.tensors.value_of(loss): loss.detach().clone() for loss in losses}
-    found = Pass(values, tape.guards[:], tape.arguments[:], {})
+    found = _with_its_own(tape, Pass(values, [], [], {}))
     found.is_finite = all(loss.isfinite().all() for loss in losses)
     used = {*found.values}
-    made = [value.number for value in found.values if value.is_learned and value.reads_batch]
-    found.guards = [guard for guard in found.guards if _is_during(guard, made)]
-    # Arguments of other calls, such as those of a second batch, say nothing about this one.
-    calls = {value.given_in for value in found.arguments if value in used}
-    found.arguments = [value for value in found.arguments if value.given_in in calls]
     for frame in arguments.calling_frames():
         for name, variable in list(frame.f_locals.items()):
             is_a_batch = isinstance(variable, Tensor) or not isinstance(variable, list)
@@ -60,8 +63,61 @@ def taken_off(tape: Tape, losses: Sequence[Tensor]) -> Pass:
                     value.variable = path
             if isinstance(variable, Tensor) or used.intersection(known.values()):
                 found.beside |= {p: t.clone() for p, t in held.items() if _may_mark_steps(t)}
-    tape.tensors.keep_safe({*used, *found.arguments, *(guard.value for guard in found.guards)})
     return found
+
+
+def of_an_evaluation(
+    tape: Tape, left: Sequence[tuple[Value, Tensor, Site | None]], judged: set[Value]
+) -> Pass | None:
+    """From the values that Python has read. A running total holds meetings that are `judged`."""
+    scores = {
+        v: tensor for v, tensor, _ in left if v.is_learned and not tape.tensors.is_carried_over(v)
+    }
+    reals = [value for value in scores if value.dtype.is_floating_point]
+    # Predictions that leave torch may have been picked or rescaled, which is no loss.
+    totals = [value for value in reals if sum(size > 1 for size in value.shape) <= 1]
+    losses = [m for m in meetings(totals, by_gradient=False) if _is_a_score(m, totals)]
+    pairs = [
+        *comparisons([*scores]),
+        *leaving_together([(v, s) for v, _, s in left if v in scores or not v.is_learned]),
+    ]
+    found = [*{m.output: m for m in (*pairs, *losses) if m.output not in judged}.values()]
+    if not found:
+        return None
+    outputs = {each.output for each in losses}
+    own = {v: scores[v].clone() for v in totals if outputs.intersection(ancestors([v]))}
+    beside = {
+        v.variable or "a mask": v.kept
+        for v, *_ in left
+        if not v.is_learned and _may_mark_steps(v.kept)
+    }
+    return _with_its_own(tape, Pass(own, [], [], beside, meetings=found))
+
+
+def _is_a_score(meeting: Meeting, totals: Sequence[Value]) -> bool:
+    """Picking one output, or masking it, makes a prediction, which has yet to meet its target."""
+    is_summed = any(
+        value.size < meeting.output.size
+        and meeting.output in ancestors([value])
+        and value.size == 1
+        for value in totals
+    )
+    return (
+        meeting.rank == Rank.LOSS
+        and meeting.form != "picked"
+        or (meeting.rank != Rank.CHOICE and is_summed)
+    )
+
+
+def _with_its_own(tape: Tape, step: Pass) -> Pass:
+    """Guards and arguments of other calls, such as those of a second batch, say nothing of it."""
+    used = {*step.values}
+    made = [value.number for value in step.values if value.is_learned and value.reads_batch]
+    step.guards = [guard for guard in tape.guards if _is_during(guard, made)]
+    calls = {value.given_in for value in tape.arguments if value in used}
+    step.arguments = [value for value in tape.arguments if value.given_in in calls]
+    tape.tensors.keep_safe({*used, *step.arguments, *(guard.value for guard in step.guards)})
+    return step
 
 
 def _is_during(guard: Guard, numbers: Sequence[int]) -> bool:

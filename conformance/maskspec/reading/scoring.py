@@ -5,12 +5,14 @@ The gradient at a meeting's output gives the weights, whatever masks, sums and s
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from maskspec.reading.scores import scores_behind
 from maskspec.reading.terms import Meeting, Rank, class_axis, lookups_behind
 from maskspec.tape.cells import one_step_back
 from maskspec.tape.graph import Value
@@ -54,6 +56,12 @@ def feature_axes(meeting: Meeting) -> tuple[int, ...]:
             return (last - 1,)
         case "product":
             return (last,)
+        case "paired" if meeting.prediction.size > meeting.target.size:
+            chain = scores_behind(meeting.output)
+            chosen = chain[-2].node if len(chain) > 1 else None
+            if chosen and chosen.name in ("argmax", "max", "topk"):
+                return ((chosen["dim"] or 0) % (last + 1),)
+            return (last,) if meeting.output.size > meeting.target.size else ()
         case "fused" if not meeting.target.dtype.is_floating_point:
             return (last,)
     return ()
@@ -260,6 +268,25 @@ def _ids_at(rows: Value, cells: Array) -> Array:
     for source, own, earlier in one_step_back(rows, cells):
         found[own] = _ids_at(source, earlier)
     return found
+
+
+def paired(meeting: Meeting) -> Scoring | None:
+    """Every pair counts, but for a target that the score can tell to be none."""
+    targets, shape = _numpy(meeting.target.kept).ravel(), meeting.output.shape
+    has_classes = meeting.output.size > len(targets)
+    cells = _with_axis(_cells(shape[:-1]), len(shape) - 1) if has_classes else _cells(shape)
+    for value, before in pairwise(scores_behind(meeting.output)):
+        node = value.node
+        if node and node.name in ("argmax", "max") and len(value.shape) < len(before.shape):
+            cells = _with_axis(cells, (node["dim"] or 0) % len(before.shape))
+        elif (found := next(one_step_back(value, cells), None)) is None:
+            return None
+        else:
+            cells = found[2]
+    are_whole = bool((targets[~np.isnan(targets)] % 1 == 0).all())
+    is_none = np.isnan(targets) | (are_whole & (targets < 0) & (len(np.unique(targets)) > 2))
+    weights = np.where(is_none & (meeting.marks != "none"), 0.0, 1.0)
+    return Scoring(meeting, cells, targets, weights, are_classes=bool(feature_axes(meeting)))
 
 
 def _ranking(meeting: Meeting, gradient: Array) -> Scoring:

@@ -12,9 +12,14 @@ from typing import Literal
 
 import torch
 
-from maskspec.tape.graph import Node, Value, ancestors
+from maskspec.tape.graph import Node, Site, Value, ancestors
 
-Form = Literal["classes", "elementwise", "ctc", "picked", "soft", "product", "fused", "ranking"]
+Form = Literal[
+    "classes", "elementwise", "ctc", "picked", "soft", "product", "fused", "ranking", "paired"
+]
+Marks = Literal["none", "impossible", "mask"]
+"""What an evaluation's score is given to tell pads by: nothing, a target that no real step has,
+or a mask or lengths."""
 
 _OF_CLASSES = ("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss")
 _ELEMENTWISE = (
@@ -42,6 +47,14 @@ class Meeting:
     rank: Rank
     looked_up: Value | None = None
     """For a product with rows of a table, those rows. `target` then holds their ids."""
+    marks: Marks = "none"
+    site: Site | None = None
+    """For a pair of an evaluation, where it is compared, or leaves torch."""
+    has_left: bool = False
+
+    @property
+    def line(self) -> Site | None:
+        return self.site or self.node.site
 
     @property
     def node(self) -> Node:
@@ -51,7 +64,7 @@ class Meeting:
 
 def meetings(losses: Sequence[Value], *, by_gradient: bool = True) -> list[Meeting]:
     """The oldest first. Without `by_gradient`, a path counts though no gradient takes it."""
-    tail = _tail(losses, by_gradient)
+    tail = tail_of(losses, by_gradient)
     users: dict[Value, list[Value]] = defaultdict(list)
     for value, parents in tail.items():
         for parent in parents:
@@ -70,10 +83,10 @@ def meetings(losses: Sequence[Value], *, by_gradient: bool = True) -> list[Meeti
     reached = ancestors(losses, lambda value: bool(tail.get(value)) and not is_term(value))
     terms = [found[value] for value in reached if is_term(value)]
     terms = _without_echoes(terms, tail)
-    return terms or list(_rankings(tail))
+    return terms or list(_rankings(tail) if by_gradient else ())
 
 
-def _tail(losses: Sequence[Value], by_gradient: bool) -> dict[Value, list[Value]]:
+def tail_of(losses: Sequence[Value], by_gradient: bool) -> dict[Value, list[Value]]:
     """Each value between the model's last weights and the loss, with its inputs among those."""
     tail: dict[Value, list[Value]] = {}
     waiting = [loss for loss in losses if loss.is_learned and loss.reads_batch]
@@ -95,7 +108,7 @@ def _applies_weights(node: Node) -> bool:
     return bool(weights) and not node.is_pointwise
 
 
-def _is_batch(value: object) -> bool:
+def is_batch(value: object) -> bool:
     """Sampled tokens count, though weights went into them."""
     return isinstance(value, Value) and not value.is_learned and value.tensor is not None
 
@@ -112,11 +125,11 @@ def _meeting(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
     if node is None or (value.place and node.name != "Function"):
         return None
     learned = [each for each in node.inputs if each.is_learned and each.reads_batch]
-    batch = [each for each in node.inputs if _is_batch(each)]
+    batch = [each for each in node.inputs if is_batch(each)]
     if not learned:
         return None
     if node.name in (*_OF_CLASSES, *_ELEMENTWISE, "_ctc_loss"):
-        pair = [each for each in node.inputs[:2] if _is_batch(each)]
+        pair = [each for each in node.inputs[:2] if is_batch(each)]
         if not pair:
             return _product(value, learned) if node.name in _ELEMENTWISE else None
         form: Form = "classes" if node.name in _OF_CLASSES else "elementwise"
@@ -201,7 +214,7 @@ def _pick(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
         axis = len(others)
         if axis != len(scores.shape) - 1 or None in others or not others:
             return None
-    if not _is_batch(index) or index.dtype == torch.bool:
+    if not is_batch(index) or index.dtype == torch.bool:
         return None
     if any(size > 1 and not stride for size, stride in zip(*index.geometry[:2], strict=True)):
         return None
@@ -221,7 +234,7 @@ def lookups_behind(rows: Value) -> list[Value]:
     if node is None:
         return []
     if node.name in _LOOKUPS and node.inputs[0].is_weight:
-        return [rows] if len(node.inputs) == 2 and _is_batch(node.inputs[1]) else []
+        return [rows] if len(node.inputs) == 2 and is_batch(node.inputs[1]) else []
     sources = [each for each in node.inputs if each.is_learned and each.reads_batch]
     if node.name in ("cat", "stack"):
         found = [lookups_behind(each) for each in sources]

@@ -102,6 +102,10 @@ class RunResult:
     """For an audit, by stream."""
     scored: Scored | None = None
     """For a watched training step."""
+    evaluated: Scored | None = None
+    """The same for the script's evaluation."""
+    training_only: str = ""
+    """Why a watch judged no evaluation."""
 
     @property
     def failures(self) -> list[LawResult]:

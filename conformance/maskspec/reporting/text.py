@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import zip_longest
 from typing import get_args
 
-from maskspec.reporting.results import LawResult, LawStatus, Picture, RunResult
+from maskspec.reporting.results import LawResult, LawStatus, Picture, RunResult, Scored
 
 
 def printable(text: str) -> str:
@@ -24,6 +24,8 @@ def as_text(report: RunResult) -> str:
     else:
         subject = f"{report.location}  {report.subject}".strip()
         lines = [f"{report.status.upper()}  {subject} as {report.contract}"]
+    if report.training_only and report.status != "inconclusive":
+        lines[0] += f"  (training only: {report.training_only})"
     lines += _by_reason("accepted", results, "accepted") + _by_reason(
         "unsure", results, "inconclusive"
     )
@@ -66,10 +68,22 @@ def failure_lines(report: RunResult, result: LawResult) -> list[str]:
 
 
 def scored_lines(report: RunResult) -> list[str]:
-    if report.scored is None:
-        return []
+    """Training's and then evaluation's, with the rows of one of them."""
+    parts = {"scored": report.scored, "evaluated": report.evaluated}
+    is_evaluations = bool(report.failures) and report.failures[0].law.startswith("eval.")
+    shown = report.evaluated if is_evaluations else report.scored or report.evaluated
+    lines = _row_lines(shown) if shown else []
+    for label, part in parts.items():
+        if part is not None:
+            lines.append(_field(label, str(part)))
+            lines += [_field("span", repr(text)) for text in part.spans if part is shown]
+            lines += [_field("input", f"{name}: {text}") for name, text in part.reads.items()]
+    return lines
+
+
+def _row_lines(scored: Scored) -> list[str]:
     lines = []
-    for picture in report.scored.pictures:
+    for picture in scored.pictures:
         words, marks = ([printable(cell) for cell in row] for row in picture.cells)
         arrows = ["^" if wrong else "" for wrong in picture.wrong[0]]
         widths = [max(map(len, column)) + 1 for column in zip(words, marks, strict=True)]
@@ -79,10 +93,7 @@ def scored_lines(report: RunResult) -> list[str]:
             for row in (words, marks, arrows)
             if any(row)
         ]
-    legend = [f"  ({report.scored.LEGEND})"] if lines else []
-    spans = [_field("span", repr(text)) for text in report.scored.spans]
-    reads = [_field("input", f"{name}: {text}") for name, text in report.scored.reads.items()]
-    return [*lines, *legend, _field("scored", str(report.scored)), *spans, *reads]
+    return [*lines, f"  ({scored.LEGEND})"] if lines else []
 
 
 def tally_line(report: RunResult) -> str:

@@ -216,3 +216,8 @@ def set_operation_modes(modes: Sequence[Any]) -> None:
         _python_dispatch._pop_mode()
     for mode in modes:
         _python_dispatch._push_mode(mode)
+
+
+def loader_iterator() -> Any:
+    """The class whose `__next__` gives a DataLoader's batches, with workers or without."""
+    return torch.utils.data.dataloader._BaseDataLoaderIter

@@ -82,7 +82,8 @@ def named(
     given = {**dict(zip(_positional_names(module, len(args)), args, strict=True)), **kwargs}
     caller, found, call = next(calling_frames(), None), [], next_number()
     for name, tensor in leaves(caller.f_locals if caller else {}, depth=1):
-        if value := tensors.known(tensor):
+        if type(tensor) is Tensor and not tensor.requires_grad:
+            value = tensors.value_of(tensor)
             value.variable = value.variable or name
     for path, tensor in leaves(given):
         value = tensors.value_of(tensor, is_given=True)

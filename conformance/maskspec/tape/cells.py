@@ -57,7 +57,7 @@ def _in_the_same_memory(view: Value, base: Value, cells: Array) -> Array:
 
 def _moved(node: Node, value: Value, cells: Array) -> list[tuple[Value, Bools, Array]]:
     """Run the operation on coordinates in the place of values, an axis at a time."""
-    moved = list(dict.fromkeys(each for each in node.inputs if each.dtype.is_floating_point))
+    moved = list(dict.fromkeys(each for each in node.inputs if _is_moved(each, value)))
     if any(each.is_learned for each in node.inputs if each not in moved):
         return []  # Weights chose the cells, as a router does.
     tags = []
@@ -79,6 +79,13 @@ def _moved(node: Node, value: Value, cells: Array) -> list[tuple[Value, Bools, A
     is_moved = coordinates[0] > 0
     found = [(each, is_moved & (sources[0] == number)) for number, each in enumerate(moved)]
     return [(v, own, coordinates[: len(v.shape), own] - 1) for v, own in found if own.any()]
+
+
+def _is_moved(given: Value, result: Value) -> bool:
+    """As against an index or a mask."""
+    return given.dtype.is_floating_point or (
+        given.dtype == result.dtype and given is result.inputs[0]
+    )
 
 
 def _like(value: Value) -> torch.Tensor:

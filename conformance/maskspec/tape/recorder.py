@@ -41,7 +41,8 @@ class Tape:
         self.arguments: list[Value] = []
         """Those of outermost modules, whether or not they were used."""
         self.may_stop = True
-        self.on_node: Callable[[Node, list[Value]], None] = lambda *_: None
+        self.operations = 0
+        """How many that involve weights it has recorded."""
         self.on_read: Callable[[Value, Tensor], None] = lambda *_: None
         self._switch = Switch(self._function, self._operation)
         self._calls: list[ModuleCall] = []
@@ -52,9 +53,6 @@ class Tape:
         if not (self._switch.is_on or self._is_busy):
             self.forget(activations=False)
             self._switch.turn_on()
-
-    def stop(self) -> None:
-        self._switch.turn_off()
 
     @property
     def is_on(self) -> bool:
@@ -174,6 +172,10 @@ class Tape:
     def _operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_busy:
             return func(*args, **kwargs)
+        # In inference mode, such as `linear` and `cross_entropy_loss` arrive whole.
+        if torch.is_inference_mode_enabled() and private.is_composite(func):
+            with private.OperationMode(self._operation, blames=False):
+                return func.decompose(*args, **kwargs)
         self._is_busy = True
         try:
             if "c10d" in func.namespace:
@@ -287,7 +289,8 @@ class Tape:
         if (call or sets_a_shape or value.is_learned) and value.reads_batch and not tensor.is_meta:
             self.tensors.note_use(tensor)
             site = arguments.calling_site()
-            seen = tensor.detach().clone() if value.is_learned else value.kept
+            seen = tensor.detach() if value.is_learned else value.kept
+            seen = seen.clone() if value.is_learned and (call or sets_a_shape) else seen
             self.guards.append(Guard(value, seen, sets_a_shape, self._calls[:], site))
             if call:
                 call.has_guard = True
@@ -296,7 +299,7 @@ class Tape:
         if any(each.is_learned for each in node.inputs):
             self._idle_operations = self._idle_bytes = 0
             self._inferring = self._inferring + 1 if node.stops_gradient else 0
-            self.on_node(node, outputs)
+            self.operations += 1
         elif not self._calls:
             self._idle_operations += 1
             self._idle_bytes += (

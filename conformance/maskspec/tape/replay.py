@@ -72,7 +72,12 @@ class Replay:
         results: dict[Value, Any] = {}
 
         def tensor_of(value: Value) -> Tensor:
-            return live[value] if value in live else self._widened(value.kept.to(value.device))
+            if value in live:
+                return live[value]
+            kept = value.kept.to(value.device)
+            return self._widened(
+                kept.clone() if self.gradients_at and kept.is_inference() else kept
+            )
 
         def take(value: Value, tensor: Tensor) -> None:
             tensor = self._settled(value, tensor, guards.get(value, ()))

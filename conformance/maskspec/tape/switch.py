@@ -36,10 +36,6 @@ class Switch:
             private.set_function_modes([self._functions, *private.function_modes()])
             private.set_operation_modes([self._operations, *private.operation_modes()])
 
-    def turn_off(self) -> None:
-        self._owner = None if self.is_on else self._owner
-        self._remove()
-
     def close(self) -> None:
         self._is_closed, self._owner = True, None
         self._remove()

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from traceback import walk_stack
 from typing import Any
@@ -21,10 +21,13 @@ from maskspec.reading.drafts import Drafted
 from maskspec.reading.passes import Pass, taken_off
 from maskspec.runtime import private
 from maskspec.tape.arguments import leaves
+from maskspec.tape.graph import ancestors
 from maskspec.tape.memory import BEFORE_THE_TAPE
 from maskspec.tape.recorder import Tape
 from maskspec.watching import updates
+from maskspec.watching.evaluations import Evaluation, Evaluations
 from maskspec.watching.guard import Stop
+from maskspec.watching.loaders import Loaders
 
 MOST_PASSES = 1000
 """A run that makes so many backward passes without an update is stopped."""
@@ -47,6 +50,11 @@ class Interception:
         """While set, everything runs as if it were not intercepted."""
         self._on_update, self._before_pass, self._read = on_update, before_pass, read
         self.tape = Tape()
+        self.loaders = Loaders()
+        self.evaluations = Evaluations(self.tape, self.loaders)
+        self.is_reading = True
+        """False once training is judged, and only its evaluation is still awaited."""
+        self.on_evaluation: Callable[[Evaluation], None] = lambda _: None
         self._depth = 0
         self._is_untaped = False
         """Whether this update began before the tape did, so that the next one stands in for it."""
@@ -74,6 +82,7 @@ class Interception:
             stack.callback(self._leave_steps)
             stack.enter_context(private.compilation(enabled=False, always=True))
             stack.enter_context(self.tape.installed())
+            stack.enter_context(self.loaders.installed())
             for owner, name, handler in (
                 (nn.Module, "__call__", self._call),
                 (Optimizer, "zero_grad", self._zero_grad),
@@ -126,17 +135,25 @@ class Interception:
     ) -> Any:
         if isinstance(module, nn.DataParallel) and torch.is_grad_enabled():
             return self._call_replicas(original, module, *args, **kwargs)
+        is_recorded = True
+        if not self._depth and next(module.parameters(), None) is None:
+            with self.tape.paused():
+                self._keep_as_found(module)
+            return original(module, *args, **kwargs)  # A metric, or a loss, is no model.
         if not self._depth:
             with self.tape.paused():
                 self.notice_an_update_by_hand()
                 self._keep_as_found(module)
-            if next(module.parameters(), None) is not None:
-                self.tape.start()
+                is_recorded = not self.evaluations.before_call(module)
+                if current := self.evaluations.current:
+                    self.on_evaluation(current)
+            is_recorded = is_recorded and (self.is_reading or current is not None)
+            self.tape.start()
         self._depth += 1
         try:
-            return self.tape.module_call(
-                module, partial(original, module, *args, **kwargs), args, kwargs
-            )
+            with nullcontext() if is_recorded else self.tape.paused():
+                run = partial(original, module, *args, **kwargs)
+                return self.tape.module_call(module, run, args, kwargs)
         finally:
             self._depth -= 1
 
@@ -200,10 +217,12 @@ class Interception:
             if self.paused:
                 return run_pass()
             self.nearby = self.nearby or {id(value): value for value in _held_by_callers()}
-            found = taken_off(self.tape, losses)
+            found = taken_off(self.tape, losses) if self.is_reading else None
+            self.evaluations.before_backward(ancestors(map(self.tape.tensors.value_of, losses)))
+            self.loaders.note_backward()
             with self.pausing():  # Checkpointing calls modules again.
                 result = run_pass()
-                self.pending.append(self._read(found))
+                self.pending.append(self._read(found) if found else Drafted([], True))
             self.tape.forget(after_backward=True)
             self._trained = updates.trainable(self.modules)
             if not self.has_optimizer:
@@ -211,7 +230,7 @@ class Interception:
                 self._trained = self._trained or behind
                 self.has_optimizer = updates.is_optimized(self._trained | behind)
             self._weights.add(self._trained)
-        if found.gap == BEFORE_THE_TAPE and self.tape.may_stop:
+        if found and found.gap == BEFORE_THE_TAPE and self.tape.may_stop:
             self.tape.may_stop, self._is_untaped = False, True
         self.tape.start()
         return result

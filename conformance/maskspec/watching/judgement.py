@@ -38,6 +38,9 @@ class Judgement:
     reads: dict[str, str] = field(default_factory=dict)
     """By input, how far it is read."""
     scored: Scored | None = None
+    evaluated: Scored | None = None
+    training_only: str = ""
+    """Why no evaluation was judged."""
 
     def __add__(self, other: "Judgement") -> "Judgement":
         return Judgement(
@@ -47,11 +50,13 @@ class Judgement:
             [*dict.fromkeys(self.notes + other.notes)],
             other.reads | self.reads,
             self.scored or other.scored,
+            self.evaluated or other.evaluated,
+            self.training_only or other.training_only,
         )
 
 
 @contextmanager
-def _judging(found: Judgement, law_id: str, term: str, tokenizer: Any) -> Iterator[None]:
+def judging(found: Judgement, law_id: str, term: str, tokenizer: Any) -> Iterator[None]:
     """Turns what a law raises into a finding."""
     try:
         yield
@@ -80,12 +85,13 @@ def on_this_rank(
         for number, update in enumerate(updates, 1)
         for place, step in enumerate(update, 1)
     }
-    found = Judgement()
+    laws = [law for law in request.laws if not law.id.startswith("eval.")]
     with replaying():
-        terms = _read(request, names, declared, found)
+        terms, doubts = read_terms(names, declared)
         read = [each for of_a_pass in terms.values() for each in of_a_pass]
-        _hold_to_limits(request, read, declared, found)
-        found.reads = summary.reads(read)
+        found = held_to_limits(request, laws, read, declared)
+    doubts += summary.unknown_names(declared.see, [d for step in names for d in step.drafts])
+    found.findings[:0] = [Finding(law.id, "unsure", why) for why in doubts[:1] for law in laws]
     found.notes = summary.sources(read, declared.special)
     found.updates = [
         [MicroBatch(names[p], [each.term for each in terms[p]], p.is_finite) for p in update]
@@ -94,9 +100,10 @@ def on_this_rank(
     return found
 
 
-def _read(
-    request: Request, names: dict[Drafted, str], declared: Declared, found: Judgement
-) -> dict[Drafted, list[ReadTerm]]:
+def read_terms(
+    names: dict[Drafted, str], declared: Declared
+) -> tuple[dict[Drafted, list[ReadTerm]], list[str]]:
+    """Each pass's terms, and why any could not be read."""
     doubts = [step.doubt for step in names if step.doubt]
     by_line: dict[str, list[Draft]] = defaultdict(list)
     terms: dict[Drafted, list[ReadTerm]] = {step: [] for step in names}
@@ -113,21 +120,19 @@ def _read(
             except (Unsure, TimeoutError) as doubt:
                 doubts.append(str(doubt))
         find_repeats(of_the_line)
-    doubts += summary.unknown_names(declared.see, [*step_of])
-    found.findings += [Finding(law.id, "unsure", why) for why in doubts[:1] for law in request.laws]
-    return terms
+    return terms, doubts
 
 
-def _hold_to_limits(
-    request: Request, terms: Sequence[ReadTerm], declared: Declared, found: Judgement
-) -> None:
-    experimenter = Experimenter(request.seed)
-    for law in (law for law in request.laws if law.id in LIMITS):
+def held_to_limits(
+    request: Request, laws: Sequence[Law[Any]], terms: Sequence[ReadTerm], declared: Declared
+) -> Judgement:
+    experimenter, found = Experimenter(request.seed), Judgement()
+    for law in (law for law in laws if law.id in LIMITS):
         for read in (each for each in terms if each.term.scored.any()):
             failed = [f.case["term"] for f in found.findings if f.law == law.id and f.case]
             if read.term.name in failed or (law.needs_one_case and _looks_further(read, terms)):
                 continue
-            with _judging(found, law.id, read.term.name, declared.tokenizer):
+            with judging(found, law.id, read.term.name, declared.tokenizer):
                 limits = list(LIMITS[law.id](read.term))
                 for limit in limits:
                     if law.needs_one_case:
@@ -137,6 +142,8 @@ def _hold_to_limits(
                 is_unheld = law.needs == "targets" and not any(g.holds for g in read.term.inputs)
                 note = f"{NOT_IN_AN_INPUT} of {read.term.name}" if is_unheld and not limits else ""
                 found.findings.append(Finding(law.id, "held", note=note))
+    found.reads = summary.reads(terms)
+    return found
 
 
 def _looks_further(read: ReadTerm, terms: Sequence[ReadTerm]) -> bool:
@@ -146,12 +153,23 @@ def _looks_further(read: ReadTerm, terms: Sequence[ReadTerm]) -> bool:
     return any(g.name == own.name and 0 < (g.offset or 0) < (own.offset or 0) for g in beside)
 
 
-def with_other_ranks(own: Judgement) -> Judgement:
-    """Every rank calls this at the same optimizer step, and gets the same result."""
+def _gathered(own: Any) -> list[Any]:
     ranks: list[Any] = [None] * torch.distributed.get_world_size()
     # NCCL would gather through the current device, which a script need not have set.
     on_the_cpu = torch.distributed.new_group(backend="gloo")
     torch.distributed.all_gather_object(ranks, own, on_the_cpu)
+    return ranks
+
+
+def on_any_rank(condition: bool) -> bool:
+    """Ranks must stop at the same step, though only one of them may evaluate."""
+    is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    return condition if is_alone else any(_gathered(condition))
+
+
+def with_other_ranks(own: Judgement) -> Judgement:
+    """Every rank calls this at the same optimizer step, and gets the same result."""
+    ranks = _gathered(own)
     steps = zip(*(each.updates for each in ranks if each.updates), strict=False)
     updates = [[batch for of_a_rank in step for batch in of_a_rank] for step in steps]
     return replace(sum(ranks, Judgement()), updates=updates)
@@ -164,7 +182,7 @@ def of_updates(judgement: Judgement, laws: Sequence[Law[Any]], tokenizer: Any) -
     for law in (law for law in laws if law.judges_updates and any(updates)):
         for name in names if law.needs == "targets" else [""]:
             own = [[_with_only(batch, name) for batch in update] for update in updates]
-            with _judging(found, law.id, name, tokenizer):
+            with judging(found, law.id, name, tokenizer):
                 law.judge(own)
                 found.findings += [Finding(law.id, "held") for update in updates for _ in update]
     found.scored = summary.scored(

@@ -17,6 +17,7 @@ class WatchOptions:
     see: Mapping[str, See] = field(default_factory=dict)
     eos: int | None = None
     score: Literal["assistant"] | None = None
+    evaluation: bool = True
     tokenizer: Any = None
     seed: int = 0
     seconds: float | None = None
@@ -42,7 +43,7 @@ class WatchOptions:
         """What was declared of the script, as against how long and how far to judge it."""
         given = {
             name: getattr(self, name)
-            for name in ("steps", "pad_value", "ahead", "see", "eos", "score")
+            for name in ("steps", "pad_value", "ahead", "see", "eos", "score", "evaluation")
         }
         return {
             name: value for name, value in given.items() if value != getattr(WatchOptions(), name)

@@ -5,10 +5,8 @@ import os
 import sys
 import threading
 import traceback
-import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import NoReturn
 from unittest.mock import patch
@@ -28,6 +26,8 @@ from maskspec.taint.memo import Memo
 from maskspec.undo.lifetime import UndoSession
 from maskspec.watching import judgement
 from maskspec.watching.children import Family
+from maskspec.watching.evaluation_judgement import EvaluationJudge
+from maskspec.watching.evaluations import Evaluation
 from maskspec.watching.guard import Guard, Refused, Stop
 from maskspec.watching.interception import Interception, rank_count
 from maskspec.watching.judgement import Judgement
@@ -36,6 +36,10 @@ from maskspec.watching.options import WatchOptions
 
 _exit_at_once = os._exit
 _LABEL_BYTES = 2**27
+FURTHER_STEPS = 8
+"""After those that are judged, so many are run in the hope of an evaluation."""
+_LONGEST_WAIT = 32
+"""Calls of an evaluation, after those that are judged."""
 
 
 class WatchedRun:
@@ -45,6 +49,10 @@ class WatchedRun:
         self._guard, self._family = guard, family
         self.interception = Interception(self._after_update, self._before_pass, self._read)
         self._labels = Memo[Labelled](_LABEL_BYTES)
+        self.interception.on_evaluation = self._during_evaluation
+        self._is_over = False
+        """Whether the script has been told to stop."""
+        self._training_only = ""
         self._doubt = ""
         """Why the run settles nothing, though it may still show a fault."""
         self._judgement: Judgement | None = None
@@ -82,7 +90,8 @@ class WatchedRun:
             except Refused:
                 pass
             except Stop as stop:
-                self._doubt = self._doubt or str(stop)
+                self._training_only = self._training_only or str(stop)
+                self._doubt = self._doubt or ("" if self._judgement else str(stop))
             except (Exception, SystemExit) as error:
                 self._after_crash(error)
             if not self._family.is_first_process:  # A fork has run on to the script's end.
@@ -135,12 +144,60 @@ class WatchedRun:
         return found
 
     def _conclusion(self) -> Judgement:
+        evaluated = self._evaluated()
         if self._judgement is None:
-            self._judge_what_ran()
+            self._judge_what_ran(has_evaluated=bool(evaluated.evaluated))
         assert self._judgement is not None
-        return replace(
-            self._judgement, findings=self._judgement.findings + self._unsure(self._doubt)
-        )
+        found = self._judgement + evaluated + Judgement(findings=self._unsure(self._doubt))
+        if not evaluated.evaluated:
+            skipped = (law.id for law in self._request.laws if law.id.startswith("eval."))
+            found.training_only = self._why_training_only()
+            found.findings += [Finding(each, "skipped", found.training_only) for each in skipped]
+        return found
+
+    @property
+    def _wants_evaluation(self) -> bool:
+        is_asked = any(law.id.startswith("eval.") for law in self._request.laws)
+        return self.options.evaluation and is_asked
+
+    @cached_property
+    def _declared(self) -> Declared:
+        options, modules = self.options, [*self.interception.modules]
+        tokenizer = options.tokenizer or tokenizer_among(self.interception.nearby.values())
+        special = special_ids(modules, tokenizer, options.pad_value, options.eos)
+        return Declared(special, tokenizer, options.see, options.ahead, bool(options.score))
+
+    @cached_property
+    def _evaluation_judge(self) -> EvaluationJudge:
+        return EvaluationJudge(self._request, self._declared, self.interception.loaders)
+
+    def _evaluated(self) -> Judgement:
+        """Of the evaluations so far."""
+        if not self._wants_evaluation:
+            return Judgement()
+        with self._judging():
+            self.interception.evaluations.end_the_batch()
+            self._evaluation_judge.take(self.interception.evaluations.read, self._read)
+            return self._evaluation_judge.judgement()
+        return Judgement(findings=self._unsure(f"maskspec itself crashed on rank {self.rank}"))
+
+    def _why_training_only(self) -> str:
+        if not self._wants_evaluation:
+            return "evaluation was not asked for"
+        if self.interception.evaluations.found:
+            unread = "no prediction meets a target in torch, or leaves torch beside one"
+            return f"its evaluation could not be read: {self._evaluation_judge.doubt or unread}"
+        ending = self._training_only or self._guard.refused_action or "the script ended first"
+        return f"evaluation was not reached: {ending}"
+
+    @contextmanager
+    def _judging(self) -> Iterator[None]:
+        """The other ranks may be waiting, and the script is not to blame for a crash of ours."""
+        with progress.running_the_subject(False), self.interception.pausing():
+            try:
+                yield
+            except Exception as error:
+                self._own_error = error
 
     def _unsure(self, why: str) -> list[Finding]:
         return [Finding(law.id, "unsure", why) for law in self._request.laws if why]
@@ -151,7 +208,11 @@ class WatchedRun:
         is_judged = self._judgement is not None or is_launcher
         is_clean_exit = isinstance(error, SystemExit) and not error.code
         has_trained = self.interception.updates or self.interception.pending
-        if not (is_judged or (has_trained and is_clean_exit)):
+        has_run = has_trained or self.interception.evaluations.found
+        if self._judgement is not None and not (self._is_over or is_clean_exit):
+            cut = "after its epoch was cut short, " if self.interception.loaders.was_cut else ""
+            self._training_only = f"{cut}it {describe_error(error)}"
+        if not (is_judged or (has_run and is_clean_exit)):
             traceback.print_exception(error)
             self._doubt = f"it {describe_error(error)}"
 
@@ -166,14 +227,15 @@ class WatchedRun:
             return
         if self._training_process != os.getpid():
             self._start_training()
-        if self._judgement is not None:  # The script has caught the first Stop.
+        if self._is_over:  # The script has caught the first Stop.
             self._stops_caught += 1
             stop_past_its_except(self._stops_caught, WatchedRun._run.__code__)
         self._guard.before_pass()
         try:
             self._request.tick("the script, at or after a backward pass")
         except TimeoutError as limit:
-            self._stop(str(limit))
+            self._training_only = str(limit)
+            self._stop("" if self._judgement else str(limit))
 
     def _read(self, step: Pass) -> Drafted:
         try:
@@ -194,12 +256,44 @@ class WatchedRun:
             atexit.register(self._hand_in)
 
     def _after_update(self) -> None:
-        if len(self.interception.updates) >= self.options.steps and self._judgement is None:
+        further = len(self.interception.updates) - self.options.steps
+        if further < 0 or self._is_over:
+            return
+        if self._judgement is None:
             self._judge(together=rank_count() > 1)
+            self.interception.is_reading = False
+        if not self._wants_evaluation or judgement.on_any_rank(self._has_seen_enough()):
+            self._stop()
+        if further == FURTHER_STEPS:
+            self._training_only = (
+                f"none came within {self.options.steps + further} steps: raise steps"
+            )
+            self._stop()
+        self.interception.loaders.cut_the_epoch()
+
+    def _has_seen_enough(self) -> bool:
+        """A script that has scored only its training data may yet score other data."""
+        evaluations = self.interception.evaluations
+        with self._judging():
+            self._evaluation_judge.take(evaluations.read, self._read)
+            has_loaders = bool(self.interception.loaders.training)
+            is_after_training = len(self.interception.updates) > self.options.steps
+            is_unreadable = is_after_training and bool(evaluations.found) and not evaluations.read
+            is_seen = self._evaluation_judge.has_an_unseen_one or (
+                evaluations.read and not has_loaders
+            )
+            return bool(is_seen or is_unreadable)
+        return True
+
+    def _during_evaluation(self, current: Evaluation) -> None:
+        """A long one is not waited for, though a short one is, since another may follow it."""
+        is_long = current.unrecorded_calls == _LONGEST_WAIT and bool(current.passes)
+        if is_long and self._judgement is not None and self._ranks == 1 and self._has_seen_enough():
+            self._notes.append(f"it was stopped during {current.name}, so no later one was judged")
             self._stop()
 
     def _stop(self, doubt: str = "") -> NoReturn:
-        self._doubt = self._doubt or doubt
+        self._doubt, self._is_over = self._doubt or doubt, True
         if not self._family.is_first_process:
             self._end_child()
         raise Stop
@@ -223,7 +317,7 @@ class WatchedRun:
             found = self._conclusion()
             self._family.hand_in(None if self.was_gathered and self.rank else found)
 
-    def _judge_what_ran(self) -> None:
+    def _judge_what_ran(self, has_evaluated: bool) -> None:
         refusal, steps = self._guard.refused_action, self.options.steps
         with suppress(Stop), self.interception.tape.paused():
             self.interception.notice_an_update_by_hand()
@@ -233,6 +327,13 @@ class WatchedRun:
         is_unfinished = not updates and bool(pending)
         if is_unfinished and (refusal or not self.interception.has_optimizer):
             updates.append(pending)
+        if has_evaluated and not (updates or pending or self._training_process):
+            skipped = (law.id for law in self._request.laws if not law.id.startswith("eval."))
+            self._judgement = Judgement(
+                findings=[Finding(n, "skipped", "it does not train") for n in skipped]
+            )
+            self._doubt = self._doubt or self._guard.refused_write
+            return
         if not updates:
             self._doubt = (
                 self._guard.refused_write
@@ -254,34 +355,22 @@ class WatchedRun:
             found.findings += [each for each in self._unsure(why) if each.law == "train.weights"]
 
     def _judge(self, together: bool) -> Judgement:
-        options, self._is_ending = self.options, True
-        tokenizer = options.tokenizer or tokenizer_among(self.interception.nearby.values())
-        special = special_ids(
-            [*self.interception.modules], tokenizer, options.pad_value, options.eos
-        )
-        declared = Declared(special, tokenizer, options.see, options.ahead, bool(options.score))
+        self._is_ending = not self._wants_evaluation
         prefix = f"rank {self.rank}, " if self._ranks > 1 else ""
-        with (
-            progress.running_the_subject(False),
-            self.interception.pausing(),
-            warnings.catch_warnings(),
-        ):
-            warnings.filterwarnings("ignore", ".*global hooks")
+        own = Judgement(findings=self._unsure(f"maskspec itself crashed on rank {self.rank}"))
+        with self._judging():
             try:
                 own = judgement.on_this_rank(
-                    self._request, self.interception.updates, prefix, declared
+                    self._request, self.interception.updates, prefix, self._declared
                 )
             except Refused as refusal:
                 own = Judgement(findings=self._unsure(f"in the model's own call, {refusal}"))
-            except Exception as error:
-                # The other ranks are waiting, and the script is not to blame.
-                own = Judgement(
-                    findings=self._unsure(f"maskspec itself crashed on rank {self.rank}")
-                )
-                self._own_error = error
-            # A script that goes on without one of its writes may be reading older data.
-            own.findings += self._unsure(self._guard.refused_write)
+        # A script that goes on without one of its writes may be reading older data.
+        own.findings += self._unsure(self._guard.refused_write)
+        with self._judging():
             if together:
                 own, self.was_gathered = judgement.with_other_ranks(own), True
-            self._judgement = judgement.of_updates(own, self._request.laws, tokenizer)
-        return self._judgement
+            laws = [law for law in self._request.laws if not law.id.startswith("eval.")]
+            own = judgement.of_updates(own, laws, self._declared.tokenizer)
+        self._judgement = own
+        return own

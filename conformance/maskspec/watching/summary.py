@@ -97,7 +97,12 @@ def reads(terms: Sequence[ReadTerm]) -> dict[str, str]:
             with suppress(Unsure, TimeoutError):
                 lines[given.name].append(_newest(read, given))
     found = {name: max(each)[1] for name, each in lines.items() if each}
-    for source in (each for read in terms for each in read.draft.sources if each.pieces[0].name):
+    for source in (
+        each
+        for read in terms
+        for each in read.draft.sources
+        if each.pieces[0].name and not each.feeds
+    ):
         found.setdefault(source.name, "a mask, or the same in every row")
     return found
 

@@ -34,13 +34,14 @@ def watch(
     see: Mapping[str, See] | None = None,
     eos: int | None = None,
     score: Literal["assistant"] | None = None,
+    evaluation: bool = True,
     seconds: float | None = None,
     target: Sequence[str] | None = None,
 ) -> Report:
     """Find out whether a training step is right, on its own batches.
 
-    `train` is a function of nothing, such as `trainer.train`. It runs until its `steps`-th
-    optimizer step. No update is applied, and every file that it changes is put back.
+    `train` is a function of nothing, such as `trainer.train`. Its first `steps` optimizer steps
+    are judged, and then the evaluation that it reports, if that comes soon. No update is applied, and every file that it changes is put back.
 
     Args:
         tokenizer: Decodes the rows that the report shows, and gives the pad and EOS ids.
@@ -50,13 +51,14 @@ def watch(
             "before" its target, those "upto" it, or "all".
         eos: The end-of-sequence id, where no tokenizer or config gives it.
         score: "assistant" declares that only the assistant's turns may be scored.
+        evaluation: False stops it after the training steps, and judges no evaluation.
         raises, seed, seconds, laws, accept, target: As for `check`.
     """
     __tracebackhide__ = True
     from maskspec.undo.lifetime import files_put_back
 
     options = WatchOptions(
-        steps, pad_value, ahead, see or {}, eos, score, tokenizer, seed, seconds, laws
+        steps, pad_value, ahead, see or {}, eos, score, evaluation, tokenizer, seed, seconds, laws
     )
     get_temp_dir()  # multiprocessing makes it once for good, so it must not be taken for train's.
     with files_put_back() as files, ExitStack() as guards:
@@ -92,9 +94,12 @@ def watched(
     failures = {
         law.id: each.detail for law, each in request.failures(findings[::-1]) if each.detail
     }
-    scored = found.scored
-    if scored and failures:
-        scored = replace(scored, pictures=next(iter(failures.values())).rows)
+    scored, evaluated = found.scored, found.evaluated
+    for law_id, failure in list(failures.items())[:1]:
+        if evaluated and law_id.startswith("eval."):
+            evaluated = replace(evaluated, pictures=failure.rows)
+        elif scored:
+            scored = replace(scored, pictures=failure.rows)
     terms = [term for update in found.updates for batch in update for term in batch.terms]
     untried = ["not tried: other batches, and calls of other shapes than the script's"]
     report = request.answer(
@@ -110,6 +115,8 @@ def watched(
         sizes=sorted({term.steps.values.shape[1] for term in terms}),
         notes=[*found.notes, *(untried if terms else [])],
         scored=scored,
+        evaluated=evaluated,
+        training_only=found.training_only,
     )
     notes = {each.law: each.note for each in findings if each.note}
     results = {

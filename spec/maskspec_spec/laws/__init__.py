@@ -9,7 +9,7 @@ from maskspec_spec.law import LAWS, Law
 __all__ = ["LAWS", "laws_of"]
 
 _OF_FUNCTIONS = ("masks", "attention", "masking", "shifts", "labels", "loss", "logprobs", "calls")
-for _family in (*_OF_FUNCTIONS, "models", "training", "pairs", "learning"):
+for _family in (*_OF_FUNCTIONS, "models", "training", "pairs", "learning", "evaluation"):
     import_module(f"{__name__}.{_family}")
 
 

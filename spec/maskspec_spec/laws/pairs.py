@@ -10,7 +10,7 @@ from maskspec_spec.floats import Bools
 from maskspec_spec.law import Rank, Unsure, require, training_law
 from maskspec_spec.training import LossTerm, StepViolation, Update
 
-_MASK_THE_PADS = "leave the pads out of the loss, by a mask that is shifted as the targets are"
+_MASK_THE_PADS = "leave the pads out, by a mask that is shifted as the targets are"
 
 
 def terms_of(updates: Sequence[Update]) -> list[LossTerm]:

@@ -1,0 +1,150 @@
+"""Where an evaluation's predictions meet their targets, other than in a loss.
+
+They are compared in torch, as for an accuracy, or they leave it together, as for scikit-learn.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from maskspec.reading.terms import Marks, Meeting, Rank, is_batch, tail_of
+from maskspec.tape.graph import Site, Value, ancestors
+
+_DISCRETE = ("argmax", "max", "topk", "gt", "ge", "lt", "le", "round", "sign")
+"""These turn scores into a choice, which a small leak would not move."""
+
+
+def comparisons(scores: Sequence[Value]) -> Iterator[Meeting]:
+    """The first on each path to these values. Later ones only count or weigh its results."""
+    tail, joins = tail_of(scores, by_gradient=False), list[Value]()
+    for value in sorted(tail, key=lambda value: value.number):
+        if (pair := _compared(value)) and not {*joins}.intersection(ancestors([value], tail.get)):
+            joins.append(value)
+            prediction, target = pair
+            before = {*ancestors(pair)}
+            later = [each for each in ancestors(scores) if is_batch(each) and each not in before]
+            assert value.node is not None
+            yield from _meetings(prediction, target, _marks(target, later, "none"), value.node.site)
+
+
+def _compared(value: Value) -> tuple[Value, Value] | None:
+    node = value.node
+    learned = [each for each in value.inputs if each.is_learned and each.reads_batch]
+    batch = [each for each in value.inputs if is_batch(each) and each.size > 1]
+    if node is None or len(learned) != 1 or len(batch) != 1:
+        return None
+    [prediction], [target] = learned, batch
+    is_a_choice = not prediction.dtype.is_floating_point
+    if node.name == "index" and node.inputs[0] is target and prediction.inputs:
+        prediction = prediction.inputs[0]  # Targets in the order of their scores, as for an AUC.
+    elif node.name not in ("eq", "ne") and not (node.name == "add" and is_a_choice):
+        return None
+    return (prediction, target) if prediction.size == target.size else None
+
+
+def leaving_together(left: Sequence[tuple[Value, Site | None]]) -> Iterator[Meeting]:
+    """Each prediction that Python has read, with the likeliest target among what it has read too."""
+    batch = [value for value, _ in left if is_batch(value) and value.size > 1]
+    for prediction, site in left:
+        if not (prediction.is_learned and prediction.size > 1):
+            continue
+        given = {*ancestors([prediction])}
+        fitting = [each for each in batch if _fits(prediction, each)]
+        # Beside probabilities, answers are likelier targets than the questions' ids are.
+        are_chances = prediction.dtype.is_floating_point
+        are_ids = {v for v in fitting if v.size == prediction.size and _are_ids(v) and are_chances}
+        order = sorted(fitting, key=lambda each: (_is_a_mask(each), each in given, each in are_ids))
+        for target in (each for each in order[:1] if not _is_a_mask(each)):
+            others = [each for each in batch if each is not target and _may_mark(each, given)]
+            found = _meetings(prediction, target, _marks(target, others, "impossible"), site)
+            yield from (replace(each, has_left=True) for each in found)
+
+
+def _fits(prediction: Value, target: Value) -> bool:
+    """One prediction for each target, or one score for each class."""
+    own, theirs = ([size for size in each.shape if size > 1] for each in (prediction, target))
+    return theirs == own or (theirs == own[:-1] and not target.dtype.is_floating_point)
+
+
+def _count(value: Value) -> int:
+    return len(value.kept.unique())
+
+
+def _are_ids(value: Value) -> bool:
+    return not value.dtype.is_floating_point and _count(value) > 3
+
+
+def _is_a_mask(value: Value) -> bool:
+    """Whether each row has one stretch of ones. Flat, it is one if it is boolean."""
+    cells = value.kept.squeeze()
+    if cells.ndim != 2 or _count(value) > 2:
+        return _count(value) == 1 or (
+            value.dtype == torch.bool
+            and cells.ndim == 1
+            and bool(cells[:-1].eq(cells[1:]).float().mean() > 0.75)
+        )
+    return any(
+        bool(((g[:, 1:] != g[:, :-1]).sum(1) <= 2).all()) and g.shape[1] > 4
+        for g in (cells, cells.T)
+    )
+
+
+def _may_mark(value: Value, given: set[Value]) -> bool:
+    return not value.dtype.is_floating_point or _count(value) <= 2 or value not in given
+
+
+def _marks(target: Value, others: Sequence[Value], otherwise: Marks) -> Marks:
+    """What else goes into the score, and could keep pads out of it."""
+    of_the_target = {*ancestors([target], lambda value: len(value.inputs) == 1)}
+    fitting = [v for v in others if v.size > 1 and target.size % v.size == 0 and _count(v) > 1]
+    is_own = [
+        bool(of_the_target.intersection(ancestors([v])[:-1])) and v.dtype == torch.bool
+        for v in fitting
+    ]
+    is_a_count = [bool((v.kept.flatten().diff() == 1).all()) for v in fitting]
+    if not all(own or count for own, count in zip(is_own, is_a_count, strict=True)):
+        return "mask"
+    return "impossible" if any(is_own) else otherwise
+
+
+def _meetings(
+    prediction: Value, target: Value, marks: Marks, site: Site | None
+) -> Iterator[Meeting]:
+    """One for each batch, where those of a whole evaluation were joined."""
+    parts = _joined_parts(prediction), _joined_parts(target)
+    is_by_batch = len(parts[0]) == len(parts[1]) > 1 and all(map(_fits, *parts))
+    for own, targets in zip(*parts, strict=True) if is_by_batch else [(prediction, target)]:
+        if own.is_learned and own.node and is_batch(targets):
+            yield Meeting(
+                own, scores_behind(own)[-1], targets, "paired", Rank.LOSS, None, marks, site
+            )
+
+
+def _joined_parts(whole: Value) -> list[Value]:
+    value = whole
+    while value.node and value.node.name not in ("cat", "stack"):
+        if (
+            not (value.node.is_view or value.node.is_pointwise)
+            or value.inputs[0].size != whole.size
+        ):
+            return [whole]
+        value = value.inputs[0]
+    return (
+        [part for each in value.inputs for part in _joined_parts(each)] if value.node else [whole]
+    )
+
+
+def scores_behind(prediction: Value) -> list[Value]:
+    """The values from this one back to the scores from which it was chosen, if it was."""
+    chain, last = [prediction], 0
+    while node := chain[-1].node:
+        sources = [each for each in node.inputs if each.is_learned]
+        selects = node.name in ("index", "masked_select")
+        if len(sources) != 1 or not (
+            node.is_view or node.is_pointwise or selects or node.name in _DISCRETE
+        ):
+            break
+        chain.append(sources[0])
+        last = len(chain) - 1 if node.name in _DISCRETE else last
+    return chain[: last + 1]

@@ -1,0 +1,117 @@
+"""Noticing a script's evaluations, and taking the first few batches of each off the tape.
+
+An evaluation has no backward pass. It ends in values that Python reads: a score, or predictions
+beside their targets.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskspec.reading.passes import Pass, of_an_evaluation
+from maskspec.tape import arguments
+from maskspec.tape.graph import Site, Value
+from maskspec.tape.recorder import Tape
+from maskspec.watching.loaders import Epoch, Loaders
+
+BATCHES = 3
+"""So many of each evaluation are judged."""
+_OPERATIONS = 20_000
+"""Without a loader, batches cannot be counted until a score is read. So many are recorded."""
+
+
+@dataclass(eq=False)
+class Evaluation:
+    """The calls that one loader feeds, or without a loader, those that one place makes."""
+
+    name: str
+    epoch: Epoch | None
+    passes: list[Pass] = field(default_factory=list)
+    samples: list[Any] = field(default_factory=list)
+    """The loader's batches around the first call."""
+    operations: int = 0
+    unrecorded_calls: int = 0
+
+
+class Evaluations:
+    def __init__(self, tape: Tape, loaders: Loaders) -> None:
+        self.found: dict[Hashable, Evaluation] = {}
+        self.current: Evaluation | None = None
+        """None while the script trains."""
+        self._tape, self._loaders = tape, loaders
+        self._left: list[tuple[Value, Tensor, Site | None]] = []
+        self._new: list[tuple[Evaluation, Pass]] = []
+        """Since the last backward pass, which may yet show that they were a part of training."""
+        self._judged: set[Value] = set()
+        self._operations_before = 0
+        tape.on_read = self._note_read
+
+    @property
+    def read(self) -> list[Evaluation]:
+        return [each for each in self.found.values() if each.passes]
+
+    def before_call(self, module: nn.Module) -> bool:
+        """Of an outermost module. Returns whether the call is one too many to record."""
+        if any(value.is_learned for value, *_ in self._left):
+            self.end_the_batch()
+        if self.current:
+            self.current.operations += self._tape.operations - self._operations_before
+        self._operations_before = self._tape.operations
+        if torch.is_grad_enabled() and module.training:
+            self.current, self._left = None, []
+            return False
+        epoch = self._loaders.latest
+        key = epoch.loader if epoch else _place()
+        if key not in self.found:
+            site = next(iter(_callers()), None)
+            name = f"the evaluation at {Site(*site, 0)}" if site else "the evaluation"
+            self.found[key] = Evaluation(name, epoch, samples=[*epoch.latest] if epoch else [])
+        own = self.current = self.found[key]
+        is_enough = len(own.passes) >= BATCHES or own.operations > _OPERATIONS * BATCHES
+        if epoch:
+            is_enough = is_enough or epoch.batches > BATCHES + 1
+        # With gradients it may be training after all, since some models are left in eval mode.
+        is_skipped = is_enough and not torch.is_grad_enabled()
+        own.unrecorded_calls += is_enough
+        return is_skipped
+
+    def _note_read(self, value: Value, tensor: Tensor) -> None:
+        if self.current and len(self.current.passes) < BATCHES and value.reads_batch:
+            self._left.append((value, tensor.detach(), arguments.calling_site()))
+
+    def end_the_batch(self) -> None:
+        left, self._left, own = self._left, [], self.current
+        found = of_an_evaluation(self._tape, left, self._judged) if own and left else None
+        if own and found:
+            self._judged |= {meeting.output for meeting in found.meetings or ()}
+            own.passes.append(found)
+            self._new.append((own, found))
+
+    def before_backward(self, behind_the_loss: Sequence[Value]) -> None:
+        """What shares an activation with the loss was only being logged, or went into it."""
+        self.end_the_batch()
+        trained = {v for v in behind_the_loss if v.is_learned and v.reads_batch}
+        for own, found in self._new:
+            if trained.intersection(found.values):
+                own.passes.remove(found)
+            elif own.epoch and (own is not self.current or own.epoch.is_over):
+                self._loaders.note_evaluation(own.epoch)
+        if self.current and not self.current.passes:
+            self.found = {k: each for k, each in self.found.items() if each is not self.current}
+        self.current, self._new = None, []
+
+
+def _callers() -> list[tuple[Any, int]]:
+    """The running lines outside any module's own methods, the innermost first."""
+    frames = arguments.calling_frames()
+    outside = (f for f in frames if not isinstance(f.f_locals.get("self"), nn.Module))
+    return [(frame.f_code, frame.f_lineno) for frame in outside]
+
+
+def _place() -> Hashable:
+    """One function may call an encoder on one line and a decoder on the next."""
+    callers = _callers()
+    return *(code for code, _ in callers[:1]), *callers[1:]
