@@ -101,7 +101,7 @@ def test_any_score_is_judged(score, masks, shift, broken):
     assert [each.law for each in report.failures] == broken and not report.training_only, str(
         report
     )
-    assert broken or report.results["eval.target"].status == "proved"
+    assert broken or "1 before the target" in report.evaluated.reads["x"]
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])

@@ -144,7 +144,7 @@ def _features(pairing: Pairing, offset: int) -> Bools | None:
     if (
         held.shape[1] == 1
         or not len(held)
-        or (held.shape == wanted.shape and (held == wanted).mean() > 0.5)
+        or (held.shape == wanted.shape and (held == wanted).all(1).mean() > 0.5)
     ):
         return None
     is_equal = np.stack([(held == each[:, None]).mean(axis=0) for each in wanted.T]).max(axis=0)

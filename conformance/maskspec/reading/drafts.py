@@ -86,15 +86,17 @@ def _drafts(step: Pass, memo: Memo[Labelled], tick: Callable[[str], None]) -> li
         own = [source for source in sources if before.intersection(source.pieces)]
         return Draft(str(parts[0].meeting.line), parts, predictions, own, prober)
 
-    by_site: dict[Any, list[Scoring]] = defaultdict(list)
-    for scoring in scorings:
-        by_site[scoring.meeting.line, scoring.meeting.form].append(scoring)
+    alone = [draft([scoring]) for scoring in scorings]
+    given = {each: frozenset(s for s in each.sources if s.is_given) for each in alone}
+    by_call: dict[Any, list[Draft]] = defaultdict(list)
+    for each in alone:  # A loop's first step may lack an input of the later ones.
+        line = [other for other in alone if other.name == each.name and given[each] <= given[other]]
+        call, meeting = max((given[other] for other in line), key=len), each.parts[0].meeting
+        by_call[meeting.line, meeting.form, call].append(each)
     drafts = []
-    for parts in by_site.values():
-        whole, last = draft(parts), draft(parts[-1:])
-        is_of_one_call = all(each in last.sources for each in whole.sources if each.is_given)
-        is_one = len(parts) == 1 or (is_of_one_call and whole.placings)
-        drafts += [whole] if is_one else [draft([part]) for part in parts]
+    for own in by_call.values():
+        whole = draft([each.parts[0] for each in own])
+        drafts += [whole] if len(own) > 1 and whole.placings else own
     counts = Counter[str]()
     for each in drafts:
         counts[each.name] += 1

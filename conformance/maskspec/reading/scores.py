@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from maskspec.reading.terms import Marks, Meeting, Rank, is_batch, tail_of
-from maskspec.tape.graph import Site, Value, ancestors
+from maskspec.tape.graph import Site, Value, ancestors, descendants
 
 _DISCRETE = ("argmax", "max", "topk", "gt", "ge", "lt", "le", "round", "sign")
 """These turn scores into a choice, which a small leak would not move."""
@@ -18,14 +18,18 @@ _DISCRETE = ("argmax", "max", "topk", "gt", "ge", "lt", "le", "round", "sign")
 def comparisons(scores: Sequence[Value]) -> Iterator[Meeting]:
     """The first on each path to these values. Later ones only count or weigh its results."""
     tail, joins = tail_of(scores, by_gradient=False), list[Value]()
-    for value in sorted(tail, key=lambda value: value.number):
+    oldest_first = sorted(tail, key=lambda value: value.number)
+    for value in oldest_first:
         if (pair := _compared(value)) and not {*joins}.intersection(ancestors([value], tail.get)):
             joins.append(value)
             prediction, target = pair
-            before = {*ancestors(pair)}
-            later = [each for each in ancestors(scores) if is_batch(each) and each not in before]
+            after = [each for each in descendants([value], oldest_first) if each is not value]
+            joined = [each for later in after for each in later.inputs if is_batch(each)]
+            # Only a mean is sure to count a pair that can never be equal.
+            is_a_mean = any(each.node and each.node.name == "mean" for each in after)
+            marks = _marks(target, joined, "none" if is_a_mean else "impossible")
             assert value.node is not None
-            yield from _meetings(prediction, target, _marks(target, later, "none"), value.node.site)
+            yield from _meetings(prediction, target, marks, value.node.site)
 
 
 def _compared(value: Value) -> tuple[Value, Value] | None:

@@ -126,7 +126,7 @@ def _meeting(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
         return None
     learned = [each for each in node.inputs if each.is_learned and each.reads_batch]
     batch = [each for each in node.inputs if is_batch(each)]
-    if not learned:
+    if not (learned and value.dtype.is_floating_point):
         return None
     if node.name in (*_OF_CLASSES, *_ELEMENTWISE, "_ctc_loss"):
         pair = [each for each in node.inputs[:2] if is_batch(each)]

@@ -81,7 +81,6 @@ class Interception:
             stack.callback(self._weights.put_back)
             stack.callback(self._leave_steps)
             stack.enter_context(private.compilation(enabled=False, always=True))
-            stack.enter_context(self.tape.installed())
             stack.enter_context(self.loaders.installed())
             for owner, name, handler in (
                 (nn.Module, "__call__", self._call),
@@ -96,7 +95,8 @@ class Interception:
                 )
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
-            yield
+            with self.tape.installed():  # It must be gone before anything is put back.
+                yield
 
     @contextmanager
     def pausing(self) -> Iterator[None]:
@@ -183,7 +183,7 @@ class Interception:
                 if weight.grad is None:
                     self._undo.callback(setattr, weight, "grad", None)
             for name, buffer in part.named_buffers(recurse=False):
-                if type(buffer) is Tensor and not nn.parameter.is_lazy(buffer):
+                if type(buffer) is Tensor and not buffer.is_meta:
                     self._undo.callback(_put_back, part, name, buffer, buffer.detach().clone())
 
     def _backward(

@@ -90,8 +90,9 @@ def _spans(term: LossTerm, tokenizer: Any) -> list[str]:
 
 
 def reads(terms: Sequence[ReadTerm]) -> dict[str, str]:
-    """By input, the newest position that the first term's predictions read, in any batch."""
+    """By input, the newest position that any prediction reads, in any batch."""
     lines: dict[str, list[tuple[float, str]]] = defaultdict(list)
+    terms = [each for each in terms if "#" not in each.term.name]  # Further calls from one line.
     for read in (each for each in terms if each.term.scored.any()):
         for given in read.term.inputs:
             with suppress(Unsure, TimeoutError):
