@@ -124,7 +124,7 @@ HALF_MATCHING = 0.5
 RARELY_EQUAL = 0.3
 """Values that are equal more often than this by chance must match without exception."""
 UP_TO_SCALE = 1e-3
-"""A line fits a rescaled copy within this share of its spread, and a price's last value does not."""
+"""A line fits a rescaled copy within this share of its spread, and not a price's last value."""
 CHANCE_OF_A_MATCH = 1e-4
 """A few inputs and offsets are usual, so a match at one of them must be this unlikely by chance."""
 CHANCE_OF_A_LIKELY_MATCH = 1e-2

@@ -41,6 +41,7 @@ class Giveaway:
     judged: Bools
     how: str
     features: Bools | None = None
+    mend: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +124,7 @@ class LossTerm:
     def positions(self, given: Input) -> Array:
         """For each target, the step of this input at which it stands."""
         assert given.offset is not None
-        return np.indices(self.targets.shape)[1] + given.offset
+        return np.asarray(np.indices(self.targets.shape)[1] + given.offset)
 
     def at_targets(self, cells: Array, back: int = 0) -> Array:
         """These cells of `steps`, at or before each target. Past an end, the nearest one."""
@@ -175,12 +176,15 @@ class Limit:
     judged: Bools
     first: Array
     last: Array
-    what: str
+    kind: Literal["target", "later", "giveaway", "before", "row", "pad", "document"]
+    """What stands there. For "row", the steps are those of every row but the prediction's own."""
     features: Bools | None = None
-    in_other_rows: bool = False
-    """Whether the steps are those of every row but the prediction's own."""
-    marks_structure: bool = False
-    """Whether masks may rightly be made from these cells, as they are from pads."""
+    giveaway: Giveaway | None = None
+
+    @property
+    def is_of_the_layout(self) -> bool:
+        """Whether masks may rightly be made from these steps, as they are from pads."""
+        return self.kind in ("row", "pad", "document")
 
 
 class StepViolation(Violation):

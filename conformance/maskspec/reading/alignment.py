@@ -15,9 +15,8 @@ from maskspec.reading.drafts import Draft
 from maskspec.reading.giveaways import Relation, relation_in
 from maskspec.reading.inputs import Source
 from maskspec.reading.layouts import Layout, unflattened
-from maskspec.reading.padding import is_two_valued
 from maskspec.reading.placing import Placed, unplaced
-from maskspec.reading.series import Pairing, is_one_hot
+from maskspec.reading.series import Pairing, is_one_hot, is_two_valued
 from maskspec_spec import tolerance
 from maskspec_spec.floats import Bools
 from maskspec_spec.law import Unsure
@@ -55,7 +54,7 @@ class Aligned:
 
 @dataclass
 class Aligner:
-    """For the drafts of one line in all passes, whose evidence is pooled where one's is too thin."""
+    """For one line's drafts in all passes, whose evidence is pooled where one's is too thin."""
 
     drafts: Sequence[Draft]
     _pooled: dict[Any, Any] = field(default_factory=dict)
@@ -71,7 +70,9 @@ class Aligner:
             best = max(found.values(), key=lambda copy: copy.surprise)
             least = best.surprise - abs(best.surprise) / 2
             leading = [
-                o for o, c in found.items() if c.surprise >= least or c.offset == best.offset
+                option
+                for option, copy in found.items()
+                if copy.surprise >= least or (copy.surprise > 0 and copy.features is None)
             ]
             # With steps taken for features, a shift looks like a copy in all features but one.
             leading.sort(key=lambda each: found[each].features is not None)
@@ -112,7 +113,7 @@ class Aligner:
                     yield Option(placed, source, layout)
 
     def _is_constant(self, draft: Draft, source: Source, layout: Layout) -> bool:
-        """Whether it is the same in every row, or in a batch with other targets, as positions are."""
+        """Whether it is the same in every row, or in another batch, as positions are."""
         values = layout.laid_out(source.array)
         if len(values) > 1 and (values == values[:1]).all() and not _repeats_one_row(draft):
             return True
@@ -176,7 +177,7 @@ class Aligner:
                     )
 
     def _is_unexplained(self, source: Source, chosen: Sequence[Option]) -> bool:
-        """Whether an argument may have been computed from the targets, unknown to any copy so far."""
+        """Whether an argument may have been computed from the targets, and holds no copy."""
         for option in (each for each in chosen if source in (each.source, *each.source.feeds)):
             if self._copy(option) or is_a_mask(option.source, option.layout):
                 return False

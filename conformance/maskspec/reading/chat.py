@@ -39,7 +39,7 @@ def _markers(tokenizer: Any) -> _Markers | None:
     except Exception:  # It has no template, or one that takes other messages.
         return None
     closing = _squeezed(between)[: _common_length(_squeezed(between), _squeezed(last))]
-    # The words up to the role's own must be there. A data set may drop more, such as an empty thought.
+    # The words up to the role's name must be there. Later ones, such as an empty thought, need not.
     words = max(first.split(), second.split(), key=len)
     needed = _common_length(words, between.split()) + 1
     optional = "".join(f"(?:{re.escape(word)})?" for word in words[needed:])

@@ -68,7 +68,7 @@ def _comparable(pairing: Pairing) -> Pairing:
 
 
 def _promising(pairings: Sequence[Pairing]) -> Iterator[tuple[int, int, list[int]]]:
-    """A feature of the input, one of the targets, and the offsets at which most of a sample match."""
+    """A feature of the input, one of the targets, and the offsets that match a sample best."""
     pairing = max(pairings, key=lambda each: each.scored.sum())
     rows, columns = pairing.sample(_BUDGET)
     count = pairing.targets.shape[2]
@@ -77,7 +77,8 @@ def _promising(pairings: Sequence[Pairing]) -> Iterator[tuple[int, int, list[int
         hits = pairing.by_offset(columns, equal)
         tries = pairing.by_offset(columns, np.ones((*equal.shape[:2], 1)))
         excess = np.nan_to_num((hits - tries * equal.mean()) / np.sqrt(tries))
-        for feature in np.argsort(-excess.max(axis=0))[:4].tolist():
+        likeliest = np.argsort(-excess.max(axis=0))[:4].tolist()
+        for feature in [of_targets] if equal.shape[2] == count else likeliest:
             best = np.argsort(-excess[:, feature])[:6]
             offsets = best[hits[best, feature] > 0] + 1 - pairing.scored.shape[1]
             yield feature, of_targets, [*{*offsets.tolist(), 0, 1}]
@@ -113,7 +114,8 @@ def _fit(pairings: Sequence[Pairing], feature: int, of_targets: int, offset: int
         return None
     misses = (~is_equal[counted]).sum()
     surprise = -np.log(chances[counted & is_equal]).sum()
-    surprise -= misses and misses * (1 - log(1 - share))  # There are many ways to choose them.
+    if misses:  # There are many ways to choose them.
+        surprise -= misses * (1 - log(1 - share))
     shape = pairings[0].inputs.shape
     is_usual = offset in _USUAL_OFFSETS or (
         pairings[0].scored.shape[1] == 1 and offset == shape[1] - 1

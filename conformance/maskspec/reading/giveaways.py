@@ -4,7 +4,7 @@ Only exact relations count, each holding on every cell where it could, far beyon
 is much like the last one, and that is no leak.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import lgamma, log
 
@@ -19,6 +19,7 @@ _BEYOND_CHANCE = -log(tolerance.CHANCE_OF_A_GIVEAWAY)
 
 Evidence = tuple[float, float]
 """The share of the cells on which a relation holds, and its surprise in nats if that is all."""
+Test = Callable[[Array, Array, Array], Evidence]
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def relation_in(pairings: Sequence[Pairing], features: Bools | None = None) -> R
     is_discrete = all((each.targets[each.scored] % 1 == 0).all() for each in pairings)
     for offset, series in sorted(_promising(pairings, is_discrete), key=lambda pair: pair[0]):
         cells = _cells(pairings, series, offset)
-        for test, how, determines in _tests(series, is_discrete) if len(cells[0]) > 2 else ():
+        for test, how, is_whole in _tests(series, is_discrete) if len(cells[0]) > 2 else ():
             share, surprise = test(*cells)
             if (
                 share == 1
@@ -66,19 +67,21 @@ def relation_in(pairings: Sequence[Pairing], features: Bools | None = None) -> R
             ):
                 is_one = series.feature is not None and pairings[0].inputs.shape[2] == len(chosen)
                 own = np.arange(whole) == chosen[series.feature] if is_one else features
-                return Relation(offset, None if whole == 1 else own, how, determines)
+                return Relation(offset, None if whole == 1 else own, how, is_whole)
     return None
 
 
-def _tests(series: _Series, is_discrete: bool) -> list[tuple[Callable[..., Evidence], str, bool]]:
+def _tests(series: _Series, is_discrete: bool) -> list[tuple[Test, str, bool]]:
+    """Each with what it shows, and whether the input then determines the target."""
     if series.form == "changes":
         how = "changes in the direction that the target says"
-        tests = [_in_order, _determines] if is_discrete else [_up_to_scale, _of_one_sign]
+        tests = [_in_order, determines] if is_discrete else [_up_to_scale, _of_one_sign]
         return [(test, how, False) for test in tests]
     if not is_discrete:
         return [(_up_to_scale, "equals the target, up to scale", True)]
-    tests = [(test, "determines the target", True) for test in (_in_order, _determines)]
-    return [*tests, (_is_determined, "is determined by the target", False)]
+    how = "determines the target"
+    determined = _is_determined, "is determined by the target", False
+    return [(_in_order, how, True), (determines, how, True), determined]
 
 
 def _promising(pairings: Sequence[Pairing], is_discrete: bool) -> set[tuple[int, _Series]]:
@@ -114,7 +117,9 @@ def _cells(pairings: Sequence[Pairing], series: _Series, offset: int) -> list[Ar
         rows, columns = each.cells(offset)
         at, targets = (rows, columns + offset), each.targets[..., 0]
         runs = [trailing_run(whole), trailing_run(whole[:, ::-1])[:, ::-1]]
-        is_pad = sum(run & (run.sum(axis=1, keepdims=True) > 1) & ~run.all() for run in runs) > 0
+        is_pad = np.any(
+            [run & (run.sum(axis=1, keepdims=True) > 1) & ~run.all() for run in runs], axis=0
+        )
         context = np.broadcast_to(codes(whole[:, None, :]), whole.shape)[at]
         if each.scored.shape[1] > 1:
             before = np.diff(whole, axis=1, prepend=np.nan)[at]
@@ -124,9 +129,7 @@ def _cells(pairings: Sequence[Pairing], series: _Series, offset: int) -> list[Ar
     return pooled(parts)
 
 
-def _is_a_rule(
-    pairings: Sequence[Pairing], series: _Series, offset: int, test: Callable[..., Evidence]
-) -> bool:
+def _is_a_rule(pairings: Sequence[Pairing], series: _Series, offset: int, test: Test) -> bool:
     """Whether a neighbouring step says nearly as much, as in data that counts or drifts."""
     values = series.of(pairings[0].inputs)
     if (values == values[:, :1]).all():
@@ -162,7 +165,7 @@ def _of_one_sign(x: Array, y: Array, context: Array) -> Evidence:
     return _in_order(x, (y > 0).astype(float), context)
 
 
-def _determines(x: Array, y: Array, context: Array) -> Evidence:
+def determines(x: Array, y: Array, context: Array) -> Evidence:
     order = np.argsort(np.isnan(context), kind="stable")
     x, y, context = x[order], y[order], context[order]
     _, firsts, inverse = np.unique(x, return_index=True, return_inverse=True)
@@ -175,77 +178,4 @@ def _determines(x: Array, y: Array, context: Array) -> Evidence:
 
 
 def _is_determined(x: Array, y: Array, context: Array) -> Evidence:
-    return _determines(y, x, context)
-
-
-def repeated_targets(
-    batches: Sequence[tuple[Array, Bools, Mapping[str, Array]]],
-) -> tuple[str, list[Bools]] | None:
-    """The targets that are sure to equal the one before, and what picks them out.
-
-    Each batch has its targets, which of them follow another, and the batch's columns beside them.
-    """
-    same = [np.pad(y[:, 1:] == y[:, :-1], ((0, 0), (1, 0))) for y, _, _ in batches]
-    is_same = np.concatenate(
-        [each[follows] for each, (_, follows, _) in zip(same, batches, strict=True)]
-    )
-    chance = shares(np.concatenate([y[follows] for y, follows, _ in batches])).mean()
-    for how, pick in _pickers(*batches[0]):
-        picked = [pick(y, columns) & follows for y, follows, columns in batches]
-        is_picked = np.concatenate(
-            [p[follows] for p, (_, follows, _) in zip(picked, batches, strict=True)]
-        )
-        if is_picked.any() and is_same[is_picked].all() and not is_picked.all():
-            elsewhere = max(chance, is_same[~is_picked].mean())
-            # A column that repeats exactly where the target does holds the target itself.
-            is_the_target = not is_same[~is_picked].any() and how.endswith("repeats")
-            if is_picked.sum() * -log(elsewhere) > _BEYOND_CHANCE and not is_the_target:
-                return how, picked
-    return None
-
-
-def _pickers(
-    targets: Array, follows: Bools, columns: Mapping[str, Array]
-) -> Iterator[tuple[str, Callable[[Array, Mapping[str, Array]], Bools]]]:
-    def column(y: Array, found: Mapping[str, Array], name: str) -> Array:
-        return found.get(name, np.full(y.shape, np.nan))
-
-    for name, values in columns.items():
-        if _determines(values[follows], targets[follows], np.arange(follows.sum()) + 0.0)[0] == 1:
-            if len(np.unique(values[follows])) * 4 < follows.sum():
-                continue
-        yield (
-            f"wherever {name} repeats",
-            lambda y, found, n=name: np.diff(column(y, found, n), axis=1, prepend=np.nan) == 0,  # type: ignore[misc]
-        )
-        is_same = np.diff(targets, axis=1, prepend=np.nan) == 0
-        always = np.setdiff1d(values[follows & is_same], values[follows & ~is_same])
-        for value in sorted(always, key=lambda each: -(values[follows] == each).sum())[:2]:
-            yield (
-                f"wherever {name} is {value:g}",
-                lambda y, found, n=name, v=value: column(y, found, n) == v,  # type: ignore[misc]
-            )
-    for period in range(2, 9):
-        for phase in range(period):
-            yield (
-                f"at one step in every {period}",
-                lambda y, _, p=period, r=phase: np.indices(y.shape)[1] % p == r,  # type: ignore[misc]
-            )
-
-
-def newest_is_target(batches: Sequence[tuple[Array, Array, Bools]]) -> list[Bools] | None:
-    """The rows whose one target is their newest real id, if that is so in every short row.
-
-    Each batch has its ids, its targets, and its pads.
-    """
-    found, surprise = [], 0.0
-    for ids, targets, pads in batches:
-        newest = ids[np.arange(len(ids)), ids.shape[1] - 1 - pads[:, ::-1].argmin(axis=1)]
-        is_short = pads.any(axis=1) & ~pads.all(axis=1) & ~np.isnan(targets)
-        if (newest != targets)[is_short].any():
-            return None
-        repeats = (ids[:, 1:] == ids[:, :-1])[~pads[:, 1:] & ~pads[:, :-1]]
-        chance = max(shares(ids[~pads]).mean(), repeats.mean() if repeats.size else 0)
-        surprise -= is_short.sum() * log(chance)
-        found.append(is_short)
-    return found if surprise > _BEYOND_CHANCE else None
+    return determines(y, x, context)

@@ -1,44 +1,16 @@
 """Finding an input's pads: by any mask of the batch, or else by a constant run at one end."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import log
 
 import numpy as np
 
-from maskspec.reading.series import trailing_run
+from maskspec.reading.markers import Marker
+from maskspec.reading.series import is_two_valued, trailing_run
 from maskspec_spec import tolerance
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.training import Padding
-
-
-@dataclass(frozen=True)
-class Marker:
-    """A tensor that may mark the pads: a mask of any form, or each row's length."""
-
-    name: str
-    values: Array
-    is_given: bool = False
-    """Whether the model is given it, and does not embed it."""
-    is_derived: bool = False
-    """Whether the model has made it."""
-
-    def marked(self, rows: int, steps: int) -> Iterator[tuple[Bools, bool]]:
-        """Each reading of it as (rows, steps), and whether it has just that shape."""
-        values = self.values
-        if values.shape == (rows,) and values.dtype.kind in "iu" and values.min() > 0:
-            for longer in (0, 1) if values.max() <= steps + 1 else ():
-                is_exact = not longer and values.max() == steps
-                yield np.arange(steps) >= values[:, None] - longer, is_exact
-        for grid in (values, values.T) if values.ndim == 2 else ():
-            if len(grid) == rows and 0 <= grid.shape[1] - steps <= 1 and is_two_valued(grid):
-                for start in range(grid.shape[1] - steps + 1):
-                    for value in np.unique(grid):
-                        yield grid[:, start : start + steps] == value, grid.shape[1] == steps
-
-
-def is_two_valued(values: Array) -> bool:
-    return bool(values.size and ((values == values.min()) | (values == values.max())).all())
 
 
 @dataclass(frozen=True)
@@ -115,7 +87,8 @@ def _at_the_end(
     source = f"by a run of {filler:g}" if steps.are_ids else "by a constant run"
     if is_left:
         has_a_start = steps.are_ids and (filler in steps.start_ids or lengths.min() == 1)
-        return Padding(*[inner if has_a_start else run] * 2, source)
+        pads = inner if has_a_start else run
+        return Padding(pads, pads, source)
     return Padding(run, inner if steps.are_ids else run, source)
 
 
@@ -161,40 +134,7 @@ def _by_a_mask_alone(steps: Steps, masks: Sequence[tuple[Marker, Bools, bool]]) 
         is_right, is_left = _is_at_the_end(cells), _is_at_the_end(cells[:, ::-1])
         has_a_whole_row = not cells.any(axis=1).all() and not cells.all(axis=1).any()
         is_unscored = steps.unscored is not None and not (cells & ~steps.unscored).any()
-        if marker.is_given and is_exact:
-            if (has_a_whole_row and (is_right or is_left)) or (is_right and is_unscored):
-                return [Padding(cells, cells, f"from {marker.name}")]
+        is_a_padding_mask = (is_right or is_left) if has_a_whole_row else is_right and is_unscored
+        if marker.is_given and is_exact and is_a_padding_mask:
+            return [Padding(cells, cells, f"from {marker.name}")]
     return []
-
-
-def documents_in(pads: Bools, markers: Sequence[Marker], scored: Bools) -> tuple[Array, str] | None:
-    """Each step's document, by a count that restarts, numbered segments or cumulative lengths."""
-    rows, steps = pads.shape
-    follows = ~pads[:, 1:] & ~pads[:, :-1]
-    for marker in (each for each in markers if each.values.dtype.kind in "iu"):
-        values, starts = marker.values.astype(int), np.zeros(pads.shape, bool)
-        if values.ndim == 1 and len(values) > 2 and values[0] == 0 and values[-1] == pads.size:
-            if (np.diff(values) > 0).all() and np.diff(values).max() > 1:
-                starts.ravel()[values[1:-1]] = True
-        for grid in (values, values.T) if values.ndim == 2 else ():
-            if len(grid) in (1, rows) and 0 <= grid.shape[1] - steps <= 1 and not starts.any():
-                grid = np.broadcast_to(grid[:, :steps], pads.shape)
-                # A mask of the prompt numbers two segments, and so does one of the pads.
-                if is_two_valued(grid) and not np.ptp(grid[scored]):
-                    continue
-                starts[:, 1:] = _starts(grid, follows, pads, marker.is_given)
-        if starts[:, 1:][follows].any():
-            starts[:, 0] = False
-            return starts.cumsum(axis=1), marker.name
-    return None
-
-
-def _starts(grid: Array, follows: Bools, pads: Bools, is_given: bool) -> Bools:
-    changes, firsts = np.diff(grid, axis=1), grid[np.arange(len(grid)), pads.argmin(axis=1)]
-    restarts = follows & (changes != 1)
-    is_a_count = firsts.max() <= 2 and (grid[:, 1:][restarts] == firsts.min()).all()
-    if is_a_count and not np.ptp(firsts) and 2 * restarts.sum() < follows.sum():
-        return np.asarray(restarts)
-    rises = follows & (changes == 1)
-    is_numbering = np.isin(changes[follows], (0, 1)).all() and 2 * rises.sum() < follows.sum()
-    return np.asarray(rises & bool(is_given and is_numbering and firsts.max() <= 1))

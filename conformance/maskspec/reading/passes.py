@@ -96,17 +96,10 @@ def of_an_evaluation(
 
 def _is_a_score(meeting: Meeting, totals: Sequence[Value]) -> bool:
     """Picking one output, or masking it, makes a prediction, which has yet to meet its target."""
-    is_summed = any(
-        value.size < meeting.output.size
-        and meeting.output in ancestors([value])
-        and value.size == 1
-        for value in totals
-    )
-    return (
-        meeting.rank == Rank.LOSS
-        and meeting.form != "picked"
-        or (meeting.rank != Rank.CHOICE and is_summed)
-    )
+    if meeting.rank == Rank.LOSS and meeting.form != "picked":
+        return True
+    is_summed = any(v.size == 1 and meeting.output in ancestors([v]) for v in totals)
+    return meeting.rank != Rank.CHOICE and meeting.output.size > 1 and is_summed
 
 
 def _with_its_own(tape: Tape, step: Pass) -> Pass:

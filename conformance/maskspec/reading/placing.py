@@ -12,6 +12,7 @@ import numpy as np
 from maskspec.reading.inputs import FEWEST_PIECES, Source
 from maskspec.reading.layouts import Layout, layouts, unflattened
 from maskspec.reading.scoring import Scoring
+from maskspec.reading.terms import Rank
 from maskspec.tape.cells import one_step_back
 from maskspec.tape.graph import Value
 from maskspec_spec.floats import Array, Bools
@@ -30,7 +31,6 @@ class Placed:
     weights: Array
     predictions: Array
     """The number of each target's prediction, or -1 where there is none."""
-    shares_predictions: bool = False
 
     @cached_property
     def scored(self) -> Bools:
@@ -54,11 +54,13 @@ def placings(
     if parts[0].steps is not None:
         cells = parts[0].cells[1], parts[0].steps, np.zeros_like(parts[0].steps)
         rows = parts[0].meeting.prediction.shape[1]
-        yield Placed((0, "ctc"), *_grids(cells, rows, targets, weights, predictions), True)
+        yield Placed((0, "ctc"), *_grids(cells, rows, targets, weights, predictions))
         return
-    seen, is_one_for_each_step = (
-        set(),
-        parts[0].meeting.form in ("classes", "soft", "fused") and parts[0].are_classes,
+    seen = set()
+    is_one_for_each_step = (
+        parts[0].are_classes
+        and parts[0].meeting.rank == Rank.LOSS
+        and parts[0].meeting.form != "paired"
     )
     for number, (shape, coordinates) in enumerate(_frames(parts, predictions)):
         options = list(layouts(shape, has_features=True))

@@ -48,7 +48,7 @@ def _compared(value: Value) -> tuple[Value, Value] | None:
 
 
 def leaving_together(left: Sequence[tuple[Value, Site | None]]) -> Iterator[Meeting]:
-    """Each prediction that Python has read, with the likeliest target among what it has read too."""
+    """Each prediction that Python has read, with the likeliest target that it has read too."""
     batch = [value for value, _ in left if is_batch(value) and value.size > 1]
     for prediction, site in left:
         if not (prediction.is_learned and prediction.size > 1):

@@ -208,7 +208,9 @@ def _fused(meeting: Meeting, gradient: Tensor, prediction: Tensor) -> Scoring | 
     found = _per_target(meeting, pulled.astype(float))
     if not (found.are_classes and pulled.any()):
         return found
-    hidden, pulls = (as_rows(meeting, each)[pulled].float() for each in (prediction, gradient))
+    hidden, pulls = (
+        as_rows(meeting, each)[torch.from_numpy(pulled)].float() for each in (prediction, gradient)
+    )
     heads = [v for v in meeting.node.inputs if v.is_weight and v.shape[1:] == hidden.shape[1:]]
     head = next((each.tensor for each in heads if each.tensor is not None), None)
     table = torch.eye(hidden.shape[1]) if head is None else head.float()
@@ -231,7 +233,7 @@ def _product(meeting: Meeting, gradient: Array) -> Scoring | None:
     node, prediction = meeting.node, meeting.prediction
     other = meeting.looked_up or meeting.target
     if "mm" not in node.name:
-        shape = torch.broadcast_shapes(prediction.shape, other.shape)  # type: ignore[no-untyped-call]
+        shape = torch.broadcast_shapes(prediction.shape, other.shape)
         pulls = np.broadcast_to(gradient, shape)[..., 0]
         pulls = pulls if node.name == "mul" else -np.abs(pulls)
         at = np.stack(np.nonzero(pulls < 0))

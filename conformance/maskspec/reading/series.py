@@ -16,6 +16,10 @@ def codes(values: Array) -> Array:
     return np.asarray((np.nan_to_num(values.astype(np.float32)) * mixture).sum(axis=2))
 
 
+def is_two_valued(values: Array) -> bool:
+    return bool(values.size and ((values == values.min()) | (values == values.max())).all())
+
+
 def is_one_hot(values: Array) -> bool:
     """A step may also be all zeros, as a pad is."""
     is_binary = values.shape[2] > 1 and ((values == 0) | (values == 1)).all()

@@ -139,7 +139,7 @@ def _meeting(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
     if node.name == "Function":
         fitting = (each for each in batch if _may_be_targets_of(learned[0], each))
         target = next(fitting, None)
-        return target and Meeting(value, learned[0], target, "fused", Rank.LOSS)
+        return Meeting(value, learned[0], target, "fused", Rank.LOSS) if target else None
     if node.name in ("gather", "index"):
         return _pick(value, users)
     if node.name not in ("sub", "rsub", "mul", "xlogy", "mm", "bmm"):
@@ -229,7 +229,7 @@ def _pick(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
 
 
 def lookups_behind(rows: Value) -> list[Value]:
-    """The lookups that these rows were made from, each row alone. None if they have other sources."""
+    """The lookups that these rows were made from, each row alone, if they have no other source."""
     node = rows.node
     if node is None:
         return []
@@ -298,6 +298,6 @@ def _rankings(tail: dict[Value, list[Value]]) -> Iterator[Meeting]:
     for value, parents in tail.items():
         is_difference = value.node and value.node.name == "sub" and len({*parents}) == 2
         is_one_a_row = value.shape and value.size == value.shape[0]
-        if is_difference and is_one_a_row and all(tail[each] or each.inputs for each in parents):
-            if not any(each.node and each.node.stops_gradient for each in parents):
-                yield Meeting(value, value, value, "ranking", Rank.DIFFERENCE)
+        is_of_a_teacher = any(each.node and each.node.stops_gradient for each in parents)
+        if is_difference and is_one_a_row and not is_of_a_teacher:
+            yield Meeting(value, value, value, "ranking", Rank.DIFFERENCE)

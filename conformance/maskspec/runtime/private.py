@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch, _pytree
-from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _WRAPPER = "compile_wrapper" if torch.__version__ >= "2.8" else "_fn"
@@ -196,7 +195,7 @@ def storage_id(holder: Tensor | torch.UntypedStorage) -> int:
 
 def function_modes() -> list[Any]:
     """Those that are active in this thread, the outermost first."""
-    return list(torch.overrides._get_current_function_mode_stack())  # type: ignore[no-untyped-call]
+    return list(torch.overrides._get_current_function_mode_stack())
 
 
 def operation_modes() -> list[Any]:
@@ -207,7 +206,8 @@ def set_function_modes(modes: Sequence[Any]) -> None:
     for _ in function_modes():
         torch._C._pop_torch_function_stack()
     # That of the default device insists on being the outermost.
-    for mode in sorted(modes, key=lambda mode: not isinstance(mode, DeviceContext)):
+    default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    for mode in sorted(modes, key=lambda mode: mode is not default_device):
         torch._C._push_on_torch_function_stack(mode)
 
 

@@ -16,7 +16,7 @@ def _constant(op: Operation, name: str) -> Tensor:
 
 @rule("masked_select")
 def selected(op: Operation) -> Shadow:
-    source, mask = torch.broadcast_tensors(op["self"], _constant(op, "mask"))  # type: ignore[no-untyped-call]
+    source, mask = torch.broadcast_tensors(op["self"], _constant(op, "mask"))
     return op.dense(source)[:, mask]
 
 

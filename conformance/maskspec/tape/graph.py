@@ -50,9 +50,9 @@ class Value:
         """Among its node's outputs."""
         self.geometry, self.dtype, self.device = geometry_of(like), like.dtype, like.device
         inputs = node.inputs if node else ()
-        self.is_learned = any(each.is_learned for each in inputs)
+        self.is_learned: bool = any(each.is_learned for each in inputs)
         """Whether it is made of weights."""
-        self.reads_batch = not node or any(each.reads_batch for each in inputs)
+        self.reads_batch: bool = not node or any(each.reads_batch for each in inputs)
         """Whether it is made of anything but weights."""
         self.tensor: Tensor | None = None if self.is_learned else like.detach()
         """Weights and values of the batch are kept. Activations are not."""

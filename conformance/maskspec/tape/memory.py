@@ -43,7 +43,7 @@ class _Entry:
 
 class Tensors:
     def __init__(self) -> None:
-        self._entries: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._entries: Any = WeakIdKeyDictionary()
         self._memories: WeakValueDictionary[int, Memory] = WeakValueDictionary()
         self._last_backward = -1
 

@@ -75,9 +75,9 @@ class Replay:
             if value in live:
                 return live[value]
             kept = value.kept.to(value.device)
-            return self._widened(
-                kept.clone() if self.gradients_at and kept.is_inference() else kept
-            )
+            is_unusable = self.gradients_at and kept.is_inference()
+            widened: Tensor = self._widened(kept.clone() if is_unusable else kept)
+            return widened
 
         def take(value: Value, tensor: Tensor) -> None:
             tensor = self._settled(value, tensor, guards.get(value, ()))

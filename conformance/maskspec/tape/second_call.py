@@ -43,13 +43,13 @@ def called_again(
         check_indices(func, args, kwargs)
         result = func(*args, **kwargs)
         for value in inside:
+            node = value.node
+            is_its_operation = node and (node.func, node.site) == (func, arguments.calling_site())
             if (
-                value.node
-                and value.node.func is func
-                and value.node.site == arguments.calling_site()
+                is_its_operation
+                and (made := tensors_in([result])[value.place]).shape == value.shape
             ):
-                if (made := tensors_in([result])[value.place]).shape == value.shape:
-                    found[value] = made.clone()
+                found[value] = made.clone()
         return result
 
     args, kwargs = arguments.mapped(call.arguments, Value, lambda value: tensor_of(value).clone())

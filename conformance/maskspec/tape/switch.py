@@ -39,9 +39,11 @@ class Switch:
     def close(self) -> None:
         self._is_closed, self._owner = True, None
         self._remove()
+        if sys.getprofile() == self._remove_at_an_event:
+            sys.setprofile(None)
 
     def turn_off_soon(self) -> None:
-        """A mode cannot be removed while it handles a call, so that waits for Python's next event."""
+        """A mode cannot be removed while it handles a call, so this awaits Python's next event."""
         self._owner = None if self.is_on else self._owner
         if sys.getprofile() is None:
             sys.setprofile(self._remove_at_an_event)

@@ -2,12 +2,19 @@
 
 import numpy as np
 
-from maskspec.reading.batches import ReadTerm
+from maskspec.reading.loss_terms import ReadTerm
 from maskspec.tape.graph import ancestors, descendants
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.law import LAWS, Unsure
 from maskspec_spec.training import Limit, StepViolation
 
+_WHAT = {
+    "target": "a step after its target",
+    "later": "a step after its target",
+    "row": "in another row",
+    "pad": "a pad",
+    "document": "in another document",
+}
 _NEVER_CANCEL = ("_softmax", "attention", "lstm", "gru", "rnn", "norm")
 """A pad's zeros take part in these, as they do not in a sum or a convolution."""
 
@@ -25,9 +32,9 @@ def violation(
     reads_later: bool,
 ) -> Exception:
     term, given, (row, column), (other_row, step) = read.term, limit.input, victim, culprit
-    if not (given.is_certain or limit.marks_structure):
+    if not (given.is_certain or limit.is_of_the_layout):
         return Unsure(too_few_targets(limit))
-    if limit.what == "a pad" and _zeros_may_cancel(read, limit, other_row, step):
+    if limit.kind == "pad" and _zeros_may_cancel(read, limit, other_row, step):
         return Unsure(
             f"scored predictions read the pads of {given.name}, whose embedding is all zeros: that "
             "is right only if the zeros cancel out, as in a sum, so mask them, or use audit"
@@ -36,19 +43,16 @@ def violation(
     whose = f"step {position} of row {row}" if term.is_per_step or term.tokens else f"row {row}"
     cell = f"{given.name}[{step}]" if given.values.shape[1] > 1 else given.name
     cell += f" of row {other_row}" if other_row != row else ""
-    is_its_target = limit.what == "its target" and step == limit.first[row, column]
-    what = (
-        "a step after its target"
-        if limit.what == "its target" and not is_its_target
-        else limit.what
-    )
+    is_its_target = limit.kind == "target" and step == limit.first[row, column]
+    what = "its target" if is_its_target else _WHAT.get(limit.kind, "")
+    what = f"which {limit.giveaway.how}" if limit.giveaway else what
     through = f", by way of {', '.join(given.feeds)}" if given.feeds else ""
     message = f"the prediction for {whose} depends on {cell}, {what}{through}"
     mend = LAWS[law_id].mend or _mend(read, limit, is_its_target, reads_later)
     shown = [position, step] if given is term.steps and other_row == row else [position]
     found = StepViolation(message, mend, term, row, shown)
     own = int(limit.first[row, column]) - 1
-    if limit.what.endswith("target") and own >= 0 and (given.offset or reads_later):
+    if limit.kind in ("target", "later") and own >= 0 and (given.offset or reads_later):
         crossing = read.draft.prober.first_crossing(read.streams[given], row, own, step)
         if crossing and crossing.node:
             found.details["crosses"] = (
@@ -59,12 +63,12 @@ def violation(
 
 def _mend(read: ReadTerm, limit: Limit, is_its_target: bool, reads_later: bool) -> str:
     given, term = limit.input, read.term
-    if limit.what.startswith("which holds the same answer"):
-        return "make one step of those that share an answer, or score only the first of them"
-    if limit.what.startswith("which") or (given.feeds and given is not term.steps):
+    if limit.giveaway and limit.giveaway.mend:
+        return limit.giveaway.mend
+    if limit.giveaway or (given.feeds and given is not term.steps):
         names = ", ".join(given.feeds or [given.name])
         return f"make {names} only from what is known before the target"
-    if not given.holds or not limit.what.startswith("its"):
+    if not given.holds or limit.kind == "later":
         return (
             f"mask the later steps of {given.name}; if they are known beforehand, "
             f"declare see={{{given.name!r}: 'all'}}"

@@ -7,12 +7,12 @@ from itertools import count
 import numpy as np
 
 from maskspec.core.findings import Proof
-from maskspec.reading.batches import ReadTerm
 from maskspec.reading.dependence import Reads
+from maskspec.reading.loss_terms import ReadTerm
 from maskspec.watching import causes
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.law import NoEvidence, Unsure
-from maskspec_spec.training import Limit
+from maskspec_spec.training import Input, Limit
 
 _ROUNDS_OF_EVERY_BATCH = 3
 """Beyond these, a step that an earlier batch of this length has had perturbed is left out."""
@@ -37,7 +37,7 @@ class Experimenter:
             if victims := self._victims(read, limit, steps, judged, number):
                 self._expect_innocent(read, law_id, limit, steps, victims, number)
             if number + 1 == _ROUNDS_OF_EVERY_BATCH:
-                holds = limit.marks_structure
+                holds = limit.is_of_the_layout
                 reads = prober.reads(
                     stream, limit.features, at_these_values=True, holds_masks=holds
                 )
@@ -50,7 +50,7 @@ class Experimenter:
         """The steps to perturb, and the targets to judge. Each row has a cut of its own."""
         rows, length = read.streams[limit.input].content.shape
         steps, random = np.arange(length), np.random.default_rng(self.seed)
-        if limit.in_other_rows:
+        if limit.kind == "row":
             for chosen in (
                 np.arange(rows) % 2 == 0,
                 np.arange(rows) % 2 == 1,
@@ -59,11 +59,11 @@ class Experimenter:
                 yield chosen[:, None] & _editable(read, limit), limit.judged & ~chosen[:, None]
             return
         first, last = limit.first.clip(0), limit.last.clip(max=length - 1)
-        kind = law_id, read.term.name, limit.input.name, limit.what, length
+        kind = law_id, read.term.name, limit.input.name, limit.kind, length
         for number in count():
             edited, judged = np.zeros((rows, length), bool), np.zeros_like(is_open)
             for row in range(rows):
-                columns = np.flatnonzero(is_open[row])
+                columns = np.flatnonzero(is_open[row]).tolist()
                 new = [
                     c for c in columns if (kind, first[row, c], last[row, c]) not in self._covered
                 ]
@@ -92,7 +92,7 @@ class Experimenter:
             limit.features,
             read.placed.predictions[cells],
             seed=self.seed + number,
-            holds_masks=limit.marks_structure,
+            holds_masks=limit.is_of_the_layout,
         )
         return list(np.argwhere(cells)[moved, :2].tolist())
 
@@ -105,7 +105,7 @@ class Experimenter:
         victims: list[list[int]],
         number: int,
     ) -> None:
-        """Narrow the perturbation to one cell. What only other rows move is the rows' law's fault."""
+        """Narrow the perturbation to one cell. What only other rows move breaks another law."""
         row, column = victims[0]
         victim = np.zeros_like(limit.judged)
         victim[row, column] = True
@@ -115,10 +115,10 @@ class Experimenter:
             part[tuple(cells.T)] = True
             return bool(self._victims(read, limit, part, victim, number))
 
-        cells = np.argwhere(steps if limit.in_other_rows else steps & victim.any(1, keepdims=True))
-        if not (limit.in_other_rows or is_moved_by(cells)):
+        cells = np.argwhere(steps if limit.kind == "row" else steps & victim.any(1, keepdims=True))
+        if not (limit.kind == "row" or is_moved_by(cells)):
             return
-        reads_later = len(cells) > 1 and not limit.marks_structure and is_moved_by(cells[1:])
+        reads_later = len(cells) > 1 and not limit.is_of_the_layout and is_moved_by(cells[1:])
         cells = cells[:1] if is_moved_by(cells[:1]) else cells
         while len(cells) > 1:
             halves = np.array_split(cells, 2)
@@ -165,7 +165,7 @@ class Experimenter:
 
 def _editable(read: ReadTerm, limit: Limit) -> Bools:
     stream = read.streams[limit.input]
-    return limit.input.pads if limit.what == "a pad" else stream.content
+    return limit.input.pads if limit.kind == "pad" else stream.content
 
 
 def _forbidden_counts(read: ReadTerm, limit: Limit) -> Array:
@@ -173,7 +173,7 @@ def _forbidden_counts(read: ReadTerm, limit: Limit) -> Array:
     totals = np.pad(_editable(read, limit).cumsum(axis=1), ((0, 0), (1, 0)))
     ends = (each.clip(0, totals.shape[1] - 1) for each in (limit.first, limit.last + 1))
     before, upto = (np.take_along_axis(totals, each, axis=1) for each in ends)
-    return np.asarray(upto - before + limit.in_other_rows)
+    return np.asarray(np.ones_like(upto) if limit.kind == "row" else upto - before)
 
 
 def _spans(read: ReadTerm, length: int, reads: Reads) -> tuple[Array, Array]:
@@ -188,9 +188,9 @@ def _spans(read: ReadTerm, length: int, reads: Reads) -> tuple[Array, Array]:
     return first - starts, last - starts
 
 
-def newest_steps(read: ReadTerm, given: object, reads: Reads) -> Array:
+def newest_steps(read: ReadTerm, given: Input, reads: Reads) -> Array:
     """Negative where nothing of the row is read."""
-    length = next(s for each, s in read.streams.items() if each is given).layout.steps
+    length = read.streams[given].layout.steps
     return np.asarray(_spans(read, length, reads)[1].clip(-1, length - 1))
 
 
@@ -199,6 +199,6 @@ def _may_read(read: ReadTerm, limit: Limit, reads: Reads | None) -> Bools:
         return np.ones_like(limit.judged)
     length = read.streams[limit.input].layout.steps
     first, last = _spans(read, length, reads)
-    if limit.in_other_rows:
+    if limit.kind == "row":
         return np.asarray((first < 0) | (last >= length))
     return np.asarray((first <= limit.last.clip(max=length - 1)) & (last >= limit.first.clip(0)))

@@ -34,12 +34,15 @@ MOST_PASSES = 1000
 
 
 class Interception:
-    """`on_update` is called at each update, which is then taken back. It may raise Stop."""
+    """`on_update` is called at each update, which is then taken back, and `on_evaluation` at each
+    call of a model that does not train. Both may raise Stop.
+    """
 
     def __init__(
         self,
         on_update: Callable[[], None],
         before_pass: Callable[[], None],
+        on_evaluation: Callable[[Evaluation], None],
         read: Callable[[Pass], Drafted],
     ) -> None:
         self.updates: list[list[Drafted]] = []
@@ -54,7 +57,7 @@ class Interception:
         self.evaluations = Evaluations(self.tape, self.loaders)
         self.is_reading = True
         """False once training is judged, and only its evaluation is still awaited."""
-        self.on_evaluation: Callable[[Evaluation], None] = lambda _: None
+        self._on_evaluation = on_evaluation
         self._depth = 0
         self._is_untaped = False
         """Whether this update began before the tape did, so that the next one stands in for it."""
@@ -146,7 +149,7 @@ class Interception:
                 self._keep_as_found(module)
                 is_recorded = not self.evaluations.before_call(module)
                 if current := self.evaluations.current:
-                    self.on_evaluation(current)
+                    self._on_evaluation(current)
             is_recorded = is_recorded and (self.is_reading or current is not None)
             self.tape.start()
         self._depth += 1

@@ -11,8 +11,9 @@ import torch
 from maskspec.core.findings import Finding, Proof
 from maskspec.core.request import Request
 from maskspec.reading.alignment import Aligner
-from maskspec.reading.batches import Declared, ReadTerm, find_repeats, read_term
 from maskspec.reading.drafts import Draft, Drafted
+from maskspec.reading.loss_terms import Declared, ReadTerm, read_term
+from maskspec.reading.repeats import find_repeats
 from maskspec.reporting.report import Counterexample, Picture, Scored
 from maskspec.tape.replay import replaying
 from maskspec.watching import summary
@@ -77,7 +78,11 @@ def judging(found: Judgement, law_id: str, term: str, tokenizer: Any) -> Iterato
 
 
 def on_this_rank(
-    request: Request, updates: Sequence[Sequence[Drafted]], prefix: str, declared: Declared
+    request: Request,
+    laws: Sequence[Law[Any]],
+    updates: Sequence[Sequence[Drafted]],
+    prefix: str,
+    declared: Declared,
 ) -> Judgement:
     """What needs the tape: reading each pass, and finding what its predictions depend on."""
     names = {
@@ -85,7 +90,6 @@ def on_this_rank(
         for number, update in enumerate(updates, 1)
         for place, step in enumerate(update, 1)
     }
-    laws = [law for law in request.laws if not law.id.startswith("eval.")]
     with replaying():
         terms, doubts = read_terms(names, declared)
         read = [each for of_a_pass in terms.values() for each in of_a_pass]

@@ -15,9 +15,9 @@ import numpy as np
 from torch.utils import data
 
 from maskspec.core.arrays import to_numpy
-from maskspec.reading.batches import ReadTerm
 from maskspec.reading.copies import copy_in
 from maskspec.reading.layouts import layouts
+from maskspec.reading.loss_terms import ReadTerm
 from maskspec.reading.series import Pairing, codes, shares, trailing_run
 from maskspec.tape.arguments import leaves
 from maskspec_spec import tolerance
@@ -29,7 +29,12 @@ MOST_ROWS, MOST_CELLS = 200_000, 2**24
 """Of the training data."""
 _SAMPLED_ROWS = 1000
 """Of an evaluation's."""
-_WHOLE_DATA_SET = (data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
+_WHOLE_DATA_SET = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.WeightedRandomSampler,
+    data.DistributedSampler,
+)
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -153,7 +158,7 @@ def _rows(loader: Any, fields: Fields, most: int) -> Rows:
 def _index_groups(loader: Any, most: int) -> tuple[list[Any], int]:
     """A random choice of what the loader draws, in batches, and the count of all that."""
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    if isinstance(sampler, _WHOLE_DATA_SET) or isinstance(sampler, data.SequentialSampler):
+    if isinstance(sampler, _WHOLE_DATA_SET):
         drawn: Any = range(len(getattr(sampler, "data_source", loader.dataset)))
     else:
         drawn = list(islice(sampler, 10 * MOST_ROWS))
@@ -201,7 +206,7 @@ def _recur_whole(own: Rows, known: Rows) -> Bools:
         return hash(tuple((each + 0.0).tobytes() for each in row))
 
     seen = set(map(identity, known.rows))
-    return np.array([identity(row) in seen for row in own.rows]) & _are_telling(own, known)
+    return np.asarray([identity(row) in seen for row in own.rows] & _are_telling(own, known))
 
 
 def _recur_as_runs(own: Rows, known: Rows, fields: Fields, are_classes: bool) -> Bools:

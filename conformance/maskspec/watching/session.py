@@ -5,41 +5,34 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import NoReturn
 from unittest.mock import patch
 
 import torch
 
-from maskspec.core.findings import Finding
 from maskspec.core.request import Request
 from maskspec.core.targets import describe_error
-from maskspec.reading.batches import Declared
-from maskspec.reading.drafts import Drafted, drafted
-from maskspec.reading.passes import Pass
-from maskspec.reading.special_ids import special_ids, tokenizer_among
 from maskspec.reporting import progress
-from maskspec.taint.labelling import Labelled
-from maskspec.taint.memo import Memo
 from maskspec.undo.lifetime import UndoSession
 from maskspec.watching import judgement
 from maskspec.watching.children import Family
-from maskspec.watching.evaluation_judgement import EvaluationJudge
 from maskspec.watching.evaluations import Evaluation
 from maskspec.watching.guard import Guard, Refused, Stop
 from maskspec.watching.interception import Interception, rank_count
+from maskspec.watching.judge import Judge
 from maskspec.watching.judgement import Judgement
 from maskspec.watching.leftovers import busy_threads, stop_past_its_except
 from maskspec.watching.options import WatchOptions
 
 _exit_at_once = os._exit
-_LABEL_BYTES = 2**27
 FURTHER_STEPS = 8
 """After those that are judged, so many are run in the hope of an evaluation."""
-_LONGEST_WAIT = 32
-"""Calls of an evaluation, after those that are judged."""
+_WAIT_FOR_THE_NEXT, _WAIT_FOR_A_SCORE = 32, 1000
+"""Calls of one evaluation, after those that are judged. Another may follow it, or it may score all
+its batches together at its end."""
 
 
 class WatchedRun:
@@ -47,16 +40,20 @@ class WatchedRun:
 
     def __init__(self, guard: Guard, family: Family) -> None:
         self._guard, self._family = guard, family
-        self.interception = Interception(self._after_update, self._before_pass, self._read)
-        self._labels = Memo[Labelled](_LABEL_BYTES)
-        self.interception.on_evaluation = self._during_evaluation
+        self.interception = Interception(
+            self._after_update,
+            self._before_pass,
+            self._during_evaluation,
+            lambda step: self._judge.read(step),
+        )
         self._is_over = False
         """Whether the script has been told to stop."""
-        self._training_only = ""
+        self._ending = ""
+        """Why it went no further, once its training had been judged."""
+        self._has_evaluated_since = False
         self._doubt = ""
         """Why the run settles nothing, though it may still show a fault."""
         self._judgement: Judgement | None = None
-        self._own_error: Exception | None = None
         self._training_process: int | None = None
         self._is_ending, self._stops_caught = False, 0
         self._notes: list[str] = []
@@ -72,6 +69,10 @@ class WatchedRun:
     def _request(self) -> Request:
         options = self.options
         return Request(sys.argv[0], "train", False, options.seed, options.seconds, options.laws, {})
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self._request, self.options, self.interception)
 
     def of(
         self,
@@ -90,8 +91,7 @@ class WatchedRun:
             except Refused:
                 pass
             except Stop as stop:
-                self._training_only = self._training_only or str(stop)
-                self._doubt = self._doubt or ("" if self._judgement else str(stop))
+                self._note_the_end(str(stop))
             except (Exception, SystemExit) as error:
                 self._after_crash(error)
             if not self._family.is_first_process:  # A fork has run on to the script's end.
@@ -100,8 +100,8 @@ class WatchedRun:
             # The command line waits for the process to die.
             if progress.supervisor is None and (names := busy_threads(older_threads)):
                 found.notes.append(f"still running, and no longer watched: {', '.join(names)}")
-        if self._own_error:
-            raise self._own_error
+        if self._judge.own_error:
+            raise self._judge.own_error
         return found
 
     def _run(self, train: Callable[[], object]) -> None:
@@ -138,69 +138,18 @@ class WatchedRun:
         )
         if not self.was_gathered and self._family.still_training():
             doubts.append("another of its processes trained, and was not judged")
-        found.findings[:0] = self._unsure(next(iter(doubts), ""))
-        found.findings += self._unsure(self._doubt)
+        found.findings[:0] = self._judge.unsure(next(iter(doubts), ""))
+        found.findings += self._judge.unsure(self._doubt)
         found.notes += filter(None, [*self._notes, self._guard.refused_action])
         return found
 
     def _conclusion(self) -> Judgement:
-        evaluated = self._evaluated()
+        ending = self._ending or self._guard.refused_action or "the script ended first"
+        evaluated = self._judge.of_evaluation(ending)
         if self._judgement is None:
             self._judge_what_ran(has_evaluated=bool(evaluated.evaluated))
         assert self._judgement is not None
-        found = self._judgement + evaluated + Judgement(findings=self._unsure(self._doubt))
-        if not evaluated.evaluated:
-            skipped = (law.id for law in self._request.laws if law.id.startswith("eval."))
-            found.training_only = self._why_training_only()
-            found.findings += [Finding(each, "skipped", found.training_only) for each in skipped]
-        return found
-
-    @property
-    def _wants_evaluation(self) -> bool:
-        is_asked = any(law.id.startswith("eval.") for law in self._request.laws)
-        return self.options.evaluation and is_asked
-
-    @cached_property
-    def _declared(self) -> Declared:
-        options, modules = self.options, [*self.interception.modules]
-        tokenizer = options.tokenizer or tokenizer_among(self.interception.nearby.values())
-        special = special_ids(modules, tokenizer, options.pad_value, options.eos)
-        return Declared(special, tokenizer, options.see, options.ahead, bool(options.score))
-
-    @cached_property
-    def _evaluation_judge(self) -> EvaluationJudge:
-        return EvaluationJudge(self._request, self._declared, self.interception.loaders)
-
-    def _evaluated(self) -> Judgement:
-        """Of the evaluations so far."""
-        if not self._wants_evaluation:
-            return Judgement()
-        with self._judging():
-            self.interception.evaluations.end_the_batch()
-            self._evaluation_judge.take(self.interception.evaluations.read, self._read)
-            return self._evaluation_judge.judgement()
-        return Judgement(findings=self._unsure(f"maskspec itself crashed on rank {self.rank}"))
-
-    def _why_training_only(self) -> str:
-        if not self._wants_evaluation:
-            return "evaluation was not asked for"
-        if self.interception.evaluations.found:
-            unread = "no prediction meets a target in torch, or leaves torch beside one"
-            return f"its evaluation could not be read: {self._evaluation_judge.doubt or unread}"
-        ending = self._training_only or self._guard.refused_action or "the script ended first"
-        return f"evaluation was not reached: {ending}"
-
-    @contextmanager
-    def _judging(self) -> Iterator[None]:
-        """The other ranks may be waiting, and the script is not to blame for a crash of ours."""
-        with progress.running_the_subject(False), self.interception.pausing():
-            try:
-                yield
-            except Exception as error:
-                self._own_error = error
-
-    def _unsure(self, why: str) -> list[Finding]:
-        return [Finding(law.id, "unsure", why) for law in self._request.laws if why]
+        return self._judgement + evaluated + Judgement(findings=self._judge.unsure(self._doubt))
 
     def _after_crash(self, error: BaseException) -> None:
         # After a judgement, it is the script's own clean-up that fails, or a launcher's.
@@ -211,7 +160,7 @@ class WatchedRun:
         has_run = has_trained or self.interception.evaluations.found
         if self._judgement is not None and not (self._is_over or is_clean_exit):
             cut = "after its epoch was cut short, " if self.interception.loaders.was_cut else ""
-            self._training_only = f"{cut}it {describe_error(error)}"
+            self._note_the_end(f"{cut}it {describe_error(error)}")
         if not (is_judged or (has_run and is_clean_exit)):
             traceback.print_exception(error)
             self._doubt = f"it {describe_error(error)}"
@@ -234,16 +183,7 @@ class WatchedRun:
         try:
             self._request.tick("the script, at or after a backward pass")
         except TimeoutError as limit:
-            self._training_only = str(limit)
-            self._stop("" if self._judgement else str(limit))
-
-    def _read(self, step: Pass) -> Drafted:
-        try:
-            with progress.running_the_subject(False):
-                return drafted(step, self._labels, self._request.tick)
-        except Exception as error:  # The script is not to blame, and must not see it.
-            self._own_error = error
-            return Drafted([], step.is_finite, f"maskspec itself crashed on rank {self.rank}")
+            self._stop(str(limit))
 
     def _start_training(self) -> None:
         self._training_process = os.getpid()
@@ -256,44 +196,40 @@ class WatchedRun:
             atexit.register(self._hand_in)
 
     def _after_update(self) -> None:
-        further = len(self.interception.updates) - self.options.steps
-        if further < 0 or self._is_over:
+        steps = len(self.interception.updates)
+        if steps < self.options.steps or self._is_over:
             return
         if self._judgement is None:
-            self._judge(together=rank_count() > 1)
-            self.interception.is_reading = False
-        if not self._wants_evaluation or judgement.on_any_rank(self._has_seen_enough()):
+            self._judge_training(with_other_ranks=rank_count() > 1)
+        if not self._judge.wants_evaluation:
             self._stop()
-        if further == FURTHER_STEPS:
-            self._training_only = (
-                f"none came within {self.options.steps + further} steps: raise steps"
-            )
+        is_unreadable = self._has_evaluated_since and not self.interception.evaluations.read
+        if judgement.on_any_rank(is_unreadable or self._judge.has_seen_the_evaluation()):
             self._stop()
+        if steps == self.options.steps + FURTHER_STEPS:
+            self._stop(f"none came within {steps} steps: raise steps")
         self.interception.loaders.cut_the_epoch()
 
-    def _has_seen_enough(self) -> bool:
-        """A script that has scored only its training data may yet score other data."""
-        evaluations = self.interception.evaluations
-        with self._judging():
-            self._evaluation_judge.take(evaluations.read, self._read)
-            has_loaders = bool(self.interception.loaders.training)
-            is_after_training = len(self.interception.updates) > self.options.steps
-            is_unreadable = is_after_training and bool(evaluations.found) and not evaluations.read
-            is_seen = self._evaluation_judge.has_an_unseen_one or (
-                evaluations.read and not has_loaders
-            )
-            return bool(is_seen or is_unreadable)
-        return True
-
     def _during_evaluation(self, current: Evaluation) -> None:
-        """A long one is not waited for, though a short one is, since another may follow it."""
-        is_long = current.unrecorded_calls == _LONGEST_WAIT and bool(current.passes)
-        if is_long and self._judgement is not None and self._ranks == 1 and self._has_seen_enough():
+        """Ranks are stopped only at an update, which all of them reach."""
+        self._has_evaluated_since = self._judgement is not None
+        if not self._has_evaluated_since or self._ranks > 1:
+            return
+        is_long = current.unrecorded_calls == _WAIT_FOR_THE_NEXT and bool(current.passes)
+        is_enough = is_long and self._judge.has_seen_the_evaluation()
+        if is_enough or current.unrecorded_calls == _WAIT_FOR_A_SCORE:
             self._notes.append(f"it was stopped during {current.name}, so no later one was judged")
             self._stop()
 
-    def _stop(self, doubt: str = "") -> NoReturn:
-        self._doubt, self._is_over = self._doubt or doubt, True
+    def _note_the_end(self, why: str) -> None:
+        """Once training has been judged, nothing that befalls the script puts that in doubt."""
+        if self._judgement is None:
+            self._doubt = self._doubt or why
+        self._ending = self._ending or why
+
+    def _stop(self, why: str = "") -> NoReturn:
+        self._note_the_end(why)
+        self._is_over = True
         if not self._family.is_first_process:
             self._end_child()
         raise Stop
@@ -313,7 +249,7 @@ class WatchedRun:
             if self._judgement is None:
                 self._family.note_crash(error)
             if isinstance(error, Stop) and not isinstance(error, Refused):
-                self._doubt = self._doubt or str(error)
+                self._note_the_end(str(error))
             found = self._conclusion()
             self._family.hand_in(None if self.was_gathered and self.rank else found)
 
@@ -328,10 +264,7 @@ class WatchedRun:
         if is_unfinished and (refusal or not self.interception.has_optimizer):
             updates.append(pending)
         if has_evaluated and not (updates or pending or self._training_process):
-            skipped = (law.id for law in self._request.laws if not law.id.startswith("eval."))
-            self._judgement = Judgement(
-                findings=[Finding(n, "skipped", "it does not train") for n in skipped]
-            )
+            self._judgement = self._judge.without_training()
             self._doubt = self._doubt or self._guard.refused_write
             return
         if not updates:
@@ -346,31 +279,20 @@ class WatchedRun:
         if self._ranks > 1:  # The others may be gone, so waiting for them could hang.
             advice = refusal or f"if it has no more steps, set steps={len(updates)}"
             self._doubt = self._doubt or f"it ended before the ranks were compared: {advice}"
-        found = self._judge(together=False)
+        found = self._judge_training(with_other_ranks=False)
         found.notes.append(
             f"it ended after {len(updates) - is_unfinished} of {steps} optimizer steps"
         )
         if is_unfinished:
             why = "no update was completed, so which micro-batches belong together is not known"
-            found.findings += [each for each in self._unsure(why) if each.law == "train.weights"]
+            found.findings += [
+                each for each in self._judge.unsure(why) if each.law == "train.weights"
+            ]
 
-    def _judge(self, together: bool) -> Judgement:
-        self._is_ending = not self._wants_evaluation
+    def _judge_training(self, *, with_other_ranks: bool) -> Judgement:
         prefix = f"rank {self.rank}, " if self._ranks > 1 else ""
-        own = Judgement(findings=self._unsure(f"maskspec itself crashed on rank {self.rank}"))
-        with self._judging():
-            try:
-                own = judgement.on_this_rank(
-                    self._request, self.interception.updates, prefix, self._declared
-                )
-            except Refused as refusal:
-                own = Judgement(findings=self._unsure(f"in the model's own call, {refusal}"))
         # A script that goes on without one of its writes may be reading older data.
-        own.findings += self._unsure(self._guard.refused_write)
-        with self._judging():
-            if together:
-                own, self.was_gathered = judgement.with_other_ranks(own), True
-            laws = [law for law in self._request.laws if not law.id.startswith("eval.")]
-            own = judgement.of_updates(own, laws, self._declared.tokenizer)
-        self._judgement = own
-        return own
+        doubt = self._guard.refused_write
+        self._judgement = self._judge.of_training(prefix, doubt, with_other_ranks=with_other_ranks)
+        self.was_gathered, self.interception.is_reading = with_other_ranks, False
+        return self._judgement

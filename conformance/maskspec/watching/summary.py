@@ -1,4 +1,4 @@
-"""What a report shows of the batches: some rows, the scored share, and how far each input is read."""
+"""What a report shows: some rows, the scored share, and how far each input is read."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from maskspec.reading.batches import ReadTerm
 from maskspec.reading.drafts import Draft
+from maskspec.reading.loss_terms import ReadTerm
 from maskspec.reading.special_ids import SpecialIds
 from maskspec.reporting.report import Picture, Scored
 from maskspec.watching.experiments import newest_steps

@@ -41,7 +41,8 @@ def watch(
     """Find out whether a training step is right, on its own batches.
 
     `train` is a function of nothing, such as `trainer.train`. Its first `steps` optimizer steps
-    are judged, and then the evaluation that it reports, if that comes soon. No update is applied, and every file that it changes is put back.
+    are judged, and then the evaluation that it reports, if that comes soon. No update is applied,
+    and every file that it changes is put back.
 
     Args:
         tokenizer: Decodes the rows that the report shows, and gives the pad and EOS ids.

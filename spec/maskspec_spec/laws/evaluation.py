@@ -9,6 +9,8 @@ from maskspec_spec.laws.pairs import expect_no_scored_pads, terms_of
 from maskspec_spec.laws.training import ignores_its_target, is_not_given_its_target, limiting
 from maskspec_spec.training import Limit, LossTerm, Overlap, StepViolation, Update
 
+EVALUATION_LAWS = ("eval.target", "eval.pairs", "eval.unseen")
+
 
 @limiting("eval.target", needs="targets")
 def evaluation_ignores_its_target(term: LossTerm) -> Iterator[Limit]:

@@ -86,7 +86,7 @@ def weights_ignore_the_split(updates: Sequence[Update]) -> None:
                 raise StepViolation(
                     f"each of its {counts[few]} targets weighs {weights[few] / weights[many]:.3g} "
                     f"times as much as each of the {counts[many]} in {terms[many].batch}",
-                    "sum each micro-batch's loss, and divide by the whole update's count of targets",
+                    "sum each micro-batch's loss, and divide by the update's count of targets",
                     terms[few],
                 )
     require(

@@ -1,12 +1,12 @@
 """The law of which pairs of steps a training step may score."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import log
 
 import numpy as np
 
 from maskspec_spec import tolerance
-from maskspec_spec.floats import Bools
+from maskspec_spec.floats import Array, Bools
 from maskspec_spec.law import Rank, Unsure, require, training_law
 from maskspec_spec.training import LossTerm, StepViolation, Update
 
@@ -76,10 +76,12 @@ def _are_pads_themselves(terms: Sequence[LossTerm]) -> bool:
     rows that were shifted before they were padded have one target more than their input shows.
     """
     firsts = [term.scored & _first_pads(term) for term in terms]
-    targets, held = (
-        np.concatenate([of(term)[cells] for term, cells in zip(terms, firsts, strict=True)])
-        for of in (lambda term: term.targets, lambda term: term.at_targets(term.steps.series))
-    )
+
+    def there(grids: Iterable[Array]) -> Array:
+        return np.concatenate([grid[cells] for grid, cells in zip(grids, firsts, strict=True)])
+
+    targets = there(term.targets for term in terms)
+    held, before = (there(t.at_targets(t.steps.series, back) for t in terms) for back in (0, 1))
     is_encoded, pad = terms[0].steps.holds == "encoded", targets[0]
     if not (targets == (pad if is_encoded else held)).all():
         return False
@@ -89,9 +91,6 @@ def _are_pads_themselves(terms: Sequence[LossTerm]) -> bool:
         return bool(chance < tolerance.CHANCE_OF_A_WRAP)
     if terms[0].eos:
         return pad not in terms[0].eos
-    before = np.concatenate(
-        [t.at_targets(t.steps.series, 1)[cells] for t, cells in zip(terms, firsts, strict=True)]
-    )
     if len(before) > 2 and not np.ptp(before):  # The rows have a stop token of their own.
         return True
     starts_rows = all((term.steps.series[:, 0] == pad).all() for term in terms)
@@ -99,8 +98,8 @@ def _are_pads_themselves(terms: Sequence[LossTerm]) -> bool:
         (t.scored & (t.targets == pad)).any(axis=1).all() for t in terms
     ):
         raise Unsure(
-            f"each padded row scores one {pad:g}, and the longest rows none. That is right if it is "
-            f"the stop token, so declare eos={pad:g}; else the loss's mask is one step too long"
+            f"each padded row scores one {pad:g}, and the longest rows none. That is right if it "
+            f"is the stop token, so declare eos={pad:g}; else the loss's mask is one step too long"
         )
     return False
 

@@ -10,6 +10,7 @@ from maskspec_spec.law import LAWS, Law, Rank, require
 from maskspec_spec.training import Input, Limit, LossTerm
 
 NOT_IN_AN_INPUT = "no input holds the target"
+_ANY_LENGTH = 2**31
 
 Limits = Callable[[LossTerm], Iterator[Limit]]
 LIMITS: dict[str, Limits] = {}
@@ -25,11 +26,6 @@ def limiting(law_id: str, **fields: Any) -> Callable[[Limits], Limits]:
     return register
 
 
-def _from_on(term: LossTerm, given: Input, later: int, what: str, features: Bools | None) -> Limit:
-    first = term.positions(given) + later
-    return Limit(given, term.scored, first, np.full_like(first, 2**31), what, features)
-
-
 def _is_another_input(term: LossTerm, given: Input) -> bool:
     """Whether the targets reach the model by way of it, beside an input that holds them."""
     return bool(term.tokens and given.feeds and given is not term.steps)
@@ -39,10 +35,11 @@ def _limits_of(term: LossTerm, given: Input) -> Iterator[Limit]:
     see = given.see or ("before" if given.holds else "upto")
     if given.offset is None or see == "all":
         return
+    own, end = term.positions(given), np.full(term.targets.shape, _ANY_LENGTH)
     if see == "before":
-        yield _from_on(term, given, 0, "its target", given.features)
+        yield Limit(given, term.scored, own, end, "target", given.features)
     if see == "upto" or given.features is not None:
-        yield _from_on(term, given, 1, "a step after its target", None)
+        yield Limit(given, term.scored, own + 1, end, "later")
 
 
 @limiting("train.target", needs="targets")
@@ -66,8 +63,7 @@ def is_not_given_its_target(term: LossTerm) -> Iterator[Limit]:
         if _is_another_input(term, given) and term.steps.name not in given.feeds:
             yield from _limits_of(term, given)
         for each in given.giveaways:
-            what = f"which {each.how}"
-            yield Limit(given, each.judged, each.steps, each.steps, what, each.features)
+            yield Limit(given, each.judged, each.steps, each.steps, "giveaway", each.features, each)
 
 
 @limiting("train.next", needs="targets", needs_one_case=True)
@@ -78,8 +74,7 @@ def uses_the_input_before(term: LossTerm) -> Iterator[Limit]:
     """
     require(term.tokens, NOT_IN_AN_INPUT)
     before = term.positions(term.steps) - term.ahead
-    what = "the input just before its target"
-    yield Limit(term.steps, term.scored, before, before, what, term.steps.features)
+    yield Limit(term.steps, term.scored, before, before, "before", term.steps.features)
 
 
 def _of_real_pairs(term: LossTerm) -> Bools:
@@ -96,8 +91,7 @@ def ignores_other_rows(term: LossTerm) -> Iterator[Limit]:
     require(len(term.targets) > 1, "no batch has two rows")
     first = np.zeros(term.targets.shape, int)
     for given in _given_to_the_model(term):
-        limit = first, first + 2**31, "in another row"
-        yield Limit(given, term.scored, *limit, in_other_rows=True, marks_structure=True)
+        yield Limit(given, term.scored, first, first + _ANY_LENGTH, "row")
 
 
 @limiting("model.padding")
@@ -115,8 +109,7 @@ def ignores_pads(term: LossTerm) -> Iterator[Limit]:
                 own = term.positions(given).clip(0, length - 1)
                 judged = judged & ~np.take_along_axis(sure, own, axis=1)
             for first, last in ((0, leading - 1), (length - trailing, length - 1)):
-                limit = zeros + first, zeros + last, "a pad"
-                yield Limit(given, judged, *limit, marks_structure=True)
+                yield Limit(given, judged, zeros + first, zeros + last, "pad")
 
 
 @limiting("model.documents")
@@ -127,5 +120,4 @@ def ignores_other_documents(term: LossTerm) -> Iterator[Limit]:
     is_first = np.diff(documents, prepend=-1) != 0
     starts = np.maximum.accumulate(np.arange(documents.shape[1]) * is_first, axis=1)
     last = term.at_targets(starts, term.ahead) - 1  # Later documents come after the target.
-    limit = np.zeros_like(last), last, "in another document"
-    yield Limit(term.steps, _of_real_pairs(term), *limit, marks_structure=True)
+    yield Limit(term.steps, _of_real_pairs(term), np.zeros_like(last), last, "document")

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from maskspec.core.findings import Finding
 from maskspec.core.request import Request
-from maskspec.reading.batches import Declared, ReadTerm
 from maskspec.reading.drafts import Drafted
+from maskspec.reading.loss_terms import Declared, ReadTerm
 from maskspec.reading.passes import Pass
 from maskspec.tape.replay import replaying
 from maskspec.watching import judgement
@@ -14,20 +15,22 @@ from maskspec.watching.evaluations import Evaluation
 from maskspec.watching.judgement import Judgement
 from maskspec.watching.loaders import Loaders
 from maskspec.watching.overlap import overlap
-from maskspec_spec.law import NoEvidence, require
+from maskspec_spec.law import Law, NoEvidence, require
 from maskspec_spec.laws.evaluation import rows_are_unseen
 from maskspec_spec.training import MicroBatch, Overlap
 
 
 class EvaluationJudge:
-    """Each evaluation is judged once, though a script may be asked several times for its verdict."""
+    """Each evaluation is judged once, as soon as it is needed to decide whether to go on."""
 
-    def __init__(self, request: Request, declared: Declared, loaders: Loaders) -> None:
+    def __init__(
+        self, request: Request, laws: Sequence[Law[Any]], declared: Declared, loaders: Loaders
+    ) -> None:
         self._request, self._declared, self._loaders = request, declared, loaders
-        self._laws = [law for law in request.laws if law.id.startswith("eval.")]
+        self._laws = laws
         self._judged: dict[Evaluation, tuple[Judgement, list[ReadTerm]]] = {}
         self._overlaps: dict[Evaluation, Overlap | str] = {}
-        self.doubt = ""
+        self.doubt = "no prediction meets a target in torch, or leaves torch beside one"
         """Why an evaluation could not be read."""
 
     def take(self, evaluations: Sequence[Evaluation], read: Callable[[Pass], Drafted]) -> None:
@@ -49,7 +52,7 @@ class EvaluationJudge:
                     f"{evaluation.name}: pads go into its score beside something that marks them, "
                     "and whether they are counted could not be seen further"
                 )
-            self.doubt = self.doubt or next(iter(doubts), "")
+            self.doubt = next(iter(doubts), self.doubt)
             self._judged[evaluation] = found, every
 
     @property
@@ -110,7 +113,7 @@ def _counts_pads(read: ReadTerm) -> bool:
 
 
 def _without_raw_operands(terms: Sequence[ReadTerm]) -> list[ReadTerm]:
-    """Logits and labels that a loss shifts may also leave torch as they are, to be shifted there."""
+    """Logits and labels that a loss shifts may also leave torch raw, to be shifted there."""
     losses = [each.term.steps for each in terms if each.draft.parts[0].meeting.form != "paired"]
     return [
         each

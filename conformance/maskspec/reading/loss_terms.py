@@ -1,28 +1,26 @@
 """From a draft whose inputs are lined up to the loss term that the laws judge."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from maskspec.core.arrays import to_numpy
 from maskspec.reading.alignment import Aligned, is_a_mask
 from maskspec.reading.chat import turns_in
 from maskspec.reading.dependence import Stream
+from maskspec.reading.documents import documents_in
 from maskspec.reading.drafts import Draft
-from maskspec.reading.giveaways import newest_is_target, repeated_targets
-from maskspec.reading.inputs import is_embedded, joined_step_by_step
-from maskspec.reading.padding import Marker, Steps, documents_in, is_two_valued, padding_of
-from maskspec.reading.passes import Pass
+from maskspec.reading.inputs import joined_step_by_step
+from maskspec.reading.markers import Marker, markers_of
+from maskspec.reading.offsets import find_offsets
+from maskspec.reading.padding import Steps, padding_of
 from maskspec.reading.placing import Placed
-from maskspec.reading.series import as_ids, codes
+from maskspec.reading.series import as_ids, codes, is_two_valued
 from maskspec.reading.special_ids import SpecialIds, placeholders_in
 from maskspec.reading.terms import Marks
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.training import Giveaway, Input, LossTerm, Padding, See
-
-_LARGEST_MARKER = 2**22
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ def read_term(
     found = ReadTerm(term, draft, placed, streams)
     if term.tokens and not is_two_valued(term.tokens.series):
         term.placeholders = placeholders_in(step)
-    markers = list(_markers(step))
+    markers = list(markers_of(step))
     joined = joined_step_by_step([stream.source for stream in streams.values()], step)
     sharing = {
         given: [
@@ -84,9 +82,9 @@ def read_term(
     for given, stream in streams.items():
         stream.fixed = given.pads | np.isin(given.series, list(term.placeholders))
     term.pads_are_marked = _are_pads_marked(term, part.meeting.marks)
-    _find_offsets(found, sharing)
+    find_offsets(term, streams, sharing, draft.prober, placed)
     if term.tokens and term.is_per_step:
-        _find_layout(found, markers, declared.tokenizer)
+        _find_documents_and_turns(found, markers, declared.tokenizer)
     return found
 
 
@@ -129,27 +127,6 @@ def _inputs(aligned: Sequence[Aligned], placed: Placed, declared: Declared) -> d
             given.giveaways.append(Giveaway(steps, placed.scored, relation.how, relation.features))
         found[given] = each.stream
     return found
-
-
-def _markers(step: Pass) -> Iterator[Marker]:
-    """Masks of attention are cut down to the keys that each row's last query sees."""
-    batch = [value for value in step.values if not value.is_learned and value.geometry.strides]
-    named = {v: v.name or v.variable for v in (*step.arguments, *batch)}
-    tensors = [(name, value.kept, value) for value, name in named.items() if value.shape]
-    tensors += [(name, tensor, None) for name, tensor in step.beside.items()]
-    seen = set()
-    for name, tensor, value in sorted(tensors, key=lambda each: not each[0]):
-        while tensor.ndim > 2 and tensor.numel():
-            tensor = tensor.squeeze(-1) if tensor.shape[-1] == 1 else tensor[:, -1]
-        if not (0 < tensor.numel() <= _LARGEST_MARKER) or tensor.is_complex():
-            continue
-        values = to_numpy(tensor)
-        identity = values.shape, values.dtype, hash(values.tobytes())
-        if identity not in seen and (values.dtype.kind != "f" or is_two_valued(values)):
-            seen.add(identity)
-            is_given = bool(value and value.name and not is_embedded(value, step))
-            is_derived = bool(value and value.node and value.node.in_module)
-            yield Marker(name or "a mask that the model makes", values, is_given, is_derived)
 
 
 def _find_pads(
@@ -206,95 +183,26 @@ def _after_the_last_target(term: LossTerm, given: Input) -> Bools:
     return np.asarray((np.arange(given.values.shape[1]) > last) & (last >= 0))
 
 
-def _find_offsets(found: ReadTerm, sharing: Mapping[Input, list[Input]]) -> None:
-    """In a next-step task, give an offset to each other input that has the targets' steps."""
-    term, tokens = found.term, found.term.tokens
-    for given in (each for each in term.inputs if each.offset is None and not each.feeds):
-        length = given.values.shape[1]
-        if tokens and not tokens.feeds and term.is_per_step:
-            is_as_long = abs(length - tokens.values.shape[1]) <= 1
-            if is_as_long and (given.see or given in sharing[tokens] or _keeps_pace(found, given)):
-                given.offset = _offset_beside(found, given, tokens)
-        elif given.see and length == term.targets.shape[1]:
-            given.offset = 0
-
-
-def _keeps_pace(found: ReadTerm, given: Input) -> bool:
-    """Whether later predictions read later steps of it, as they do not of a translator's source."""
-    if (reads := found.draft.prober.reads(found.streams[given])) is None:
-        return False
-    newest = np.where(found.term.scored, reads.last[found.placed.predictions[..., -1]], -1)
-    return any(len(np.unique(row[row >= 0])) > 1 for row in newest)
-
-
-def _offset_beside(found: ReadTerm, given: Input, tokens: Input) -> int:
-    """An input may be cut a step later than the tokens are, as the next question is."""
-    assert tokens.offset is not None
-    own = codes(given.values)
-    for other in (g for g in found.term.inputs if g.offset is not None and not g.feeds):
-        theirs = codes(other.values)
-        if theirs.shape == own.shape and len(np.unique(own)) > 2 and other.offset is not None:
-            for later, (a, b) in {1: (own, theirs), -1: (theirs, own)}.items():
-                if (a[:, :-1] == b[:, 1:])[~given.pads[:, 1:]].mean() > 0.9:
-                    return other.offset - later
-    later = _start(found.streams[given]) - _start(found.streams[tokens])
-    return tokens.offset - (later if abs(later) == 1 else 0)
-
-
-def _start(stream: Stream) -> int:
-    """For a slice of a longer tensor, the step at which it starts."""
-    shape, strides, offset = stream.source.pieces[0].geometry
-    if shape != stream.layout.shape or not strides[stream.layout.step_axis]:
-        return 0
-    return int(offset // strides[stream.layout.step_axis])
-
-
-def _find_layout(found: ReadTerm, markers: Sequence[Marker], tokenizer: Any) -> None:
+def _find_documents_and_turns(found: ReadTerm, markers: Sequence[Marker], tokenizer: Any) -> None:
     term, tokens = found.term, found.term.steps
-    shape, content = tokens.values.shape[:2], [given.series for given in term.inputs]
+    shape = tokens.values.shape[:2]
     grids = ((m.name, g) for m in markers if m.values.ndim == 2 for g in (m.values, m.values.T))
     found.columns = {name: grid for name, grid in grids if grid.shape == shape}
     found.columns |= {g.name: codes(g.values) for g in term.inputs if g.values.shape[:2] == shape}
-    apart = [m for m in markers if not m.is_derived and not _is_among(m.values, content[:1])]
-    if term.are_classes or is_two_valued(term.targets[term.scored]):
-        if documents := documents_in(tokens.pads, apart, term.at_steps(term.scored)):
-            tokens.documents, found.learnt["documents"] = documents[0], f"from {documents[1]}"
+    apart = [m for m in markers if not m.is_derived and not _holds(m.values, tokens.series)]
+    are_discrete = term.are_classes or is_two_valued(term.targets[term.scored])
+    if are_discrete and (documents := documents_in(tokens.pads, apart, term.at_steps(term.scored))):
+        tokens.documents, found.learnt["documents"] = documents[0], f"from {documents[1]}"
     if tokenizer is not None and term.are_classes and tokens.holds == "equal":
         term.turns = turns_in(
             tokenizer, tokens.series, tokens.padding.sure if tokens.padding else tokens.pads
         )
 
 
-def _is_among(values: Array, others: Sequence[Array]) -> bool:
+def _holds(values: Array, tokens: Array) -> bool:
+    """Tokens that count, as toy data may, are no positions."""
     grids = (values, values.T) if values.ndim == 2 else ()
-    return any(np.array_equal(g[:, : o.shape[1]], o) for g in grids for o in others)
-
-
-def find_repeats(terms: Sequence[ReadTerm]) -> None:
-    """The giveaways that lie in the targets' own series, for one line in all passes."""
-    shifted = [each for each in terms if each.term.tokens and each.term.is_per_step]
-    batches = []
-    for each in shifted:
-        term = each.term
-        is_real = term.scored & ~term.at_targets(term.steps.pads)
-        follows = is_real & np.pad(is_real[:, :-1], ((0, 0), (1, 0)))
-        follows &= term.positions(term.steps) < term.steps.values.shape[1]
-        others = {n: c for n, c in each.columns.items() if n != term.steps.name}
-        columns = {name: term.at_targets(values).astype(float) for name, values in others.items()}
-        batches.append((codes(each.placed.targets), follows, columns))
-    if any(follows.any() for _, follows, _ in batches) and (found := repeated_targets(batches)):
-        for each, judged in zip(shifted, found[1], strict=True):
-            before = each.term.positions(each.term.steps) - 1
-            how = f"holds the same answer {found[0]}"
-            each.term.steps.giveaways.append(
-                Giveaway(before, judged, how, each.term.steps.features)
-            )
-    for name in {given.name for each in terms for given in each.term.inputs if given.padding}:
-        own = [(t.term, g) for t in terms for g in t.term.inputs if g.name == name and g.padding]
-        if any(term.targets.shape[1] > 1 or given.values.shape[2] > 1 for term, given in own):
-            continue
-        rows = newest_is_target([(g.series, term.targets[:, 0], g.pads) for term, g in own])
-        for (term, given), is_short in zip(own, rows or (), strict=False):
-            newest = given.pads.shape[1] - 1 - given.pads[:, ::-1].argmin(axis=1)
-            how = "is the target in every row that is shorter than the batch"
-            given.giveaways.append(Giveaway(newest[:, None], is_short[:, None] & term.scored, how))
+    width = tokens.shape[1]
+    return any(np.array_equal(g[:, n : n + width], tokens) for g in grids for n in (0, 1)) or any(
+        g.shape == tokens.shape and np.array_equal(g[:, :-1], tokens[:, 1:]) for g in grids
+    )

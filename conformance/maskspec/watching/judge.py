@@ -1,0 +1,108 @@
+"""What one process has recorded, turned into a judgement: of training, and then of evaluation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from maskspec.core.findings import Finding
+from maskspec.core.request import Request
+from maskspec.reading.drafts import Drafted, drafted
+from maskspec.reading.loss_terms import Declared
+from maskspec.reading.passes import Pass
+from maskspec.reading.special_ids import special_ids, tokenizer_among
+from maskspec.reporting import progress
+from maskspec.taint.labelling import Labelled
+from maskspec.taint.memo import Memo
+from maskspec.watching import judgement
+from maskspec.watching.evaluation_judge import EvaluationJudge
+from maskspec.watching.guard import Refused
+from maskspec.watching.interception import Interception
+from maskspec.watching.judgement import Judgement
+from maskspec.watching.options import WatchOptions
+from maskspec_spec.laws.evaluation import EVALUATION_LAWS
+
+_LABEL_BYTES = 2**27
+_CRASHED = "maskspec itself crashed"
+
+
+class Judge:
+    def __init__(self, request: Request, options: WatchOptions, interception: Interception) -> None:
+        self._request, self._options, self._interception = request, options, interception
+        self._labels = Memo[Labelled](_LABEL_BYTES)
+        self._of_evaluation = [law for law in request.laws if law.id in EVALUATION_LAWS]
+        self._of_training = [law for law in request.laws if law.id not in EVALUATION_LAWS]
+        self.wants_evaluation = options.evaluation and bool(self._of_evaluation)
+        self.own_error: Exception | None = None
+
+    def unsure(self, why: str) -> list[Finding]:
+        return [Finding(law.id, "unsure", why) for law in self._request.laws if why]
+
+    def read(self, step: Pass) -> Drafted:
+        with self._apart_from_the_script():
+            return drafted(step, self._labels, self._request.tick)
+        return Drafted([], step.is_finite, _CRASHED)
+
+    def of_training(self, prefix: str, doubt: str, *, with_other_ranks: bool) -> Judgement:
+        """`prefix` tells this rank's batches from the others'."""
+        found, updates = Judgement(findings=self.unsure(_CRASHED)), self._interception.updates
+        with self._apart_from_the_script():
+            try:
+                found = judgement.on_this_rank(
+                    self._request, self._of_training, updates, prefix, self._declared
+                )
+            except Refused as refusal:
+                found = Judgement(findings=self.unsure(f"in the model's own call, {refusal}"))
+        found.findings += self.unsure(doubt)
+        with self._apart_from_the_script():
+            found = judgement.with_other_ranks(found) if with_other_ranks else found
+            return judgement.of_updates(found, self._of_training, self._declared.tokenizer)
+        return Judgement(findings=self.unsure(_CRASHED))
+
+    def without_training(self) -> Judgement:
+        skipped = (Finding(law.id, "skipped", "it does not train") for law in self._of_training)
+        return Judgement(findings=list(skipped))
+
+    def has_seen_the_evaluation(self) -> bool:
+        """A script that has scored only its training data may yet score other data."""
+        with self._apart_from_the_script():
+            self._evaluations.take(self._interception.evaluations.read, self.read)
+            return self._evaluations.has_an_unseen_one
+        return True
+
+    def of_evaluation(self, ending: str) -> Judgement:
+        """`ending` says why the script went no further, should it have come to none."""
+        found, evaluations = Judgement(), self._interception.evaluations
+        why = "evaluation was not asked for"
+        if self.wants_evaluation:
+            why = f"evaluation was not reached: {ending}"
+            with self._apart_from_the_script():
+                evaluations.end_the_batch()
+                self._evaluations.take(evaluations.read, self.read)
+                found = self._evaluations.judgement()
+            if evaluations.found:
+                why = f"its evaluation could not be read: {self._evaluations.doubt}"
+        if not found.evaluated:
+            found.training_only = why
+            found.findings += [Finding(law.id, "skipped", why) for law in self._of_evaluation]
+        return found
+
+    @cached_property
+    def _declared(self) -> Declared:
+        options, interception = self._options, self._interception
+        tokenizer = options.tokenizer or tokenizer_among(interception.nearby.values())
+        special = special_ids([*interception.modules], tokenizer, options.pad_value, options.eos)
+        return Declared(special, tokenizer, options.see, options.ahead, bool(options.score))
+
+    @cached_property
+    def _evaluations(self) -> EvaluationJudge:
+        loaders = self._interception.loaders
+        return EvaluationJudge(self._request, self._of_evaluation, self._declared, loaders)
+
+    @contextmanager
+    def _apart_from_the_script(self) -> Iterator[None]:
+        """A crash of ours is raised later, since other ranks wait and the script is innocent."""
+        with progress.running_the_subject(False), self._interception.pausing():
+            try:
+                yield
+            except Exception as error:
+                self.own_error = error
