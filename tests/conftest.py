@@ -34,6 +34,18 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def examples(request):
+    """The random cases that follow a catalogue's fixed edges: few, unless `--seeds` is given."""
+    return None if request.config.getoption("seeds") > 1 else 10
+
+
+@pytest.fixture
+def unshrunk(monkeypatch):
+    """For tests that read only a verdict, which shrinking never changes."""
+    monkeypatch.setattr("maskspec.core.engine.smallest", lambda failure, *_: failure)
+
+
+@pytest.fixture
 def project(tmp_path, monkeypatch):
     """An empty working folder. The home folder, with the caches and the journal, is beside it."""
     for name in ("home", "project"):

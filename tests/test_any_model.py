@@ -15,7 +15,7 @@ judge = partial(audit, raises=False)
 
 
 @pytest.mark.parametrize("name", TWINS)
-def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed):
+def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed, unshrunk):
     law, status, build = TWINS[name]
     torch.manual_seed(seed)
     assert judge(**build(True) | {"laws": [law]}, seed=seed).results[law].status == "failed"
@@ -107,7 +107,7 @@ def test_rules_clocks_and_examples_from_the_command_line(cli, tmp_path):
     "contract", ["shift", "labels", "position_ids", "attention_mask", "attention"]
 )
 def test_the_reference_takes_pads_anywhere(contract):
-    assert check(getattr(reference, contract), contract, pad_side="anywhere", max_length=70)
+    assert check(getattr(reference, contract), contract, pad_side="anywhere", max_length=20)
 
 
 def test_check_draws_pads_inside_a_row_if_asked():

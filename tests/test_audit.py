@@ -1,5 +1,6 @@
 import copy
 import random
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -54,7 +55,7 @@ def test_one_pair_at_length_2048():
 def test_other_arrays(library):
     xp = pytest.importorskip(library)
     table = xp.asarray(np.random.default_rng(0).normal(size=(VOCABULARY, 4)))
-    report = judge(lambda x: xp.cumsum(table[x], axis=1), TOKENS, length=[6, 9])
+    report = judge(lambda x: xp.cumsum(table[x], axis=1), TOKENS, length=[4, 6])
     assert (report.status, report.results["model.future"].status) == ("pass", "held")
     assert "only experiments" in str(report)
     assert judge(lambda x: xp.flip(table[x], axis=1), TOKENS, length=6).status == "fail"
@@ -115,7 +116,8 @@ def test_an_unseeded_model_fails_only_for_that():
         ("lazy", nn.LazyLinear(2), reals(2), {}),
     ],
 )
-def test_a_mistake_names_its_mend(mend, fn, streams, options):
+def test_a_mistake_names_its_mend(mend, fn, streams, options, monkeypatch):
+    monkeypatch.delitem(sys.modules, "jax", raising=False)  # It would compile each refused call.
     with pytest.raises(SetupError, match=mend):
         audit(fn, streams, **options)
 

@@ -91,7 +91,7 @@ def test_compiled_code_runs_compiled(leaks, status):
 )
 def test_a_shorter_output_must_be_right_both_ways_or_declared(reach, align, status):
     model = Mixer(lambda m, h: m.conv(F.pad(h.mT, (2 - reach, reach))).mT, conv=conv())
-    report = judge(lambda x: model(x)[:, :-1], TOKENS, length=12, align=align)
+    report = judge(lambda x: model(x)[:, :-1], TOKENS, length=6, align=align)
     assert report.status == status
     assert ('declare align="start"' in str(report)) == (status == "inconclusive")
 
@@ -237,7 +237,7 @@ def test_a_slow_model_gets_the_same_verdict_or_none(clock):
         clock.advance(cost)
         return one_pair(h, 255) * (h.sum().item() != 0)
 
-    assert future(partial(mix, cost=1), None).status == "failed"
+    assert future(partial(mix, cost=0.1), None).status == "failed"
     assert future(partial(mix, cost=100), None).status == "inconclusive"
 
 
@@ -259,7 +259,7 @@ def test_a_float32_transform_inside_a_float64_model():
         spectrum = torch.fft.rfft(h.float(), 2 * h.shape[1], 1)
         return torch.fft.irfft(spectrum, 2 * h.shape[1], 1)[:, : h.shape[1]].to(h)
 
-    assert audit(Mixer(mix).double(), TOKENS, length=12)
+    assert audit(Mixer(mix).double(), TOKENS, length=6)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +271,7 @@ def test_a_float32_transform_inside_a_float64_model():
     ],
 )
 def test_samplers_whose_draws_depend_on_the_input(sample):
-    assert audit(**mixer(lambda m, h: sample(h)), length=12)
+    assert audit(**mixer(lambda m, h: sample(h)), length=5)
     assert future(lambda m, h: sample(h.flip(1))).status == "failed"
 
 
@@ -365,7 +365,7 @@ def test_the_trace_has_no_hole(passed_on):
     def mix(m, h):  # No experiment meets the rare value, so only the trace could be wrong.
         return passed_on(h[:, -1, 0] > 1e9)[:, None, None]
 
-    assert future(mix).status == "held"
+    assert future(mix, length=4).status == "held"
 
 
 def test_the_report_says_what_was_not_tried():

@@ -290,3 +290,27 @@ def test_jax_arrays():
 def test_without_the_shift_a_model_reads_its_answer():
     assert held_out_auc(shifted=False) > 0.99
     assert held_out_auc(shifted=True) == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_perplexity_may_overflow_where_a_loss_may_not():
+    def perplexity(logits, labels):
+        return reference.loss(logits.float(), labels).exp()
+
+    options = {"exact": False, "gradients": False, "max_length": 8, "examples": 0}
+    assert check(perplexity, "loss", no_targets="any", **options)
+    assert judge(perplexity, "loss", **options).status == "fail"
+    endless = judge(lambda *given: perplexity(*given) / 0, "loss", no_targets="any", **options)
+    assert endless.status == "fail"
+
+
+def test_a_placeholder_may_be_negative():
+    options = {"never_scored": [-200], "max_length": 6, "examples": 0}
+    assert check(partial(reference.labels, never_scored=[-200]), "labels", **options)
+    assert judge(reference.labels, "labels", **options).status == "fail"
+
+
+def test_a_bias_that_is_never_given_is_missing_evidence():
+    def attend(q, k, v, attn_bias=None):
+        return reference.attention(q, k, v)
+
+    assert judge(attend, "attention", max_length=3, examples=0).status == "inconclusive"

@@ -7,6 +7,7 @@ from torch import nn
 
 from maskspec import audit, ids
 from maskspec.leakage.experts import separating
+from maskspec.taint.tracer import Tracer
 
 WIDTH = 16
 
@@ -97,12 +98,12 @@ def test_every_pair_is_covered_and_the_sampled_module_is_named(dropout, seed):
         "guards against overflow",
     ],
 )
-def test_a_block_that_mixes_steps_fails(fault, seed):
+def test_a_block_that_mixes_steps_fails(fault, seed, unshrunk):
     torch.manual_seed(seed)
     assert future_of(Model(fault=fault), seed).status == "failed"
 
 
-def test_a_capacity_that_only_a_crowd_fills_does_not_pass():
+def test_a_capacity_that_only_equal_steps_fill_does_not_pass():
     torch.manual_seed(0)
     assert future_of(Layers("loose capacity")).status == "failed"
 
@@ -127,10 +128,10 @@ def test_a_block_that_reads_what_it_was_not_given_is_not_trusted():
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 70, 640])
-def test_some_edit_changes_any_step_and_leaves_any_other(steps):
-    edits = separating(steps).astype(int)
-    assert np.array_equal(edits.T @ (1 - edits) > 0, ~np.eye(steps, dtype=bool))
-    assert len(edits) <= 12
+def test_some_perturbation_changes_any_step_and_leaves_any_other(steps):
+    changed = separating(steps).astype(int)
+    assert np.array_equal(changed.T @ (1 - changed) > 0, ~np.eye(steps, dtype=bool))
+    assert len(changed) <= 12
 
 
 class Layers(nn.Module):
@@ -151,7 +152,7 @@ class Layers(nn.Module):
 @pytest.mark.parametrize(
     "fault", ["capacity", "one faint pair", "one pair in training", "guards against overflow"]
 )
-def test_a_block_is_not_trusted_for_its_likeness_to_others(fault):
+def test_a_block_is_not_trusted_for_its_likeness_to_others(fault, unshrunk):
     torch.manual_seed(0)
     assert future_of(Layers(fault)).status == "failed"
 
@@ -210,7 +211,7 @@ def test_a_step_whose_output_is_zero_is_no_sign_of_mixing():
 
 @pytest.mark.parametrize("over", [1, (0, 1)])
 @pytest.mark.parametrize("has_float64", [False, True])
-def test_a_leak_into_the_route_alone_is_no_tie(over, has_float64):
+def test_a_leak_into_the_route_alone_is_no_tie(over, has_float64, unshrunk):
     class Centred(Experts):
         def forward(self, hidden):
             assert has_float64 or hidden.dtype != torch.float64
@@ -247,7 +248,7 @@ def test_a_block_that_notes_its_mode_is_still_tested_alone(trains_loosely, statu
     assert trains_loosely or "kept steps apart" in report.results["model.future"].reason
 
 
-def test_a_block_that_logs_its_load_is_still_crowded_in_each_mode():
+def test_a_block_that_logs_its_load_is_still_overloaded_in_each_mode():
     class Logging(Experts):
         def forward(self, hidden):
             self.mean = hidden.mean().item()
@@ -295,3 +296,30 @@ def test_a_route_that_only_the_cache_changes_is_never_set_aside(has_float64, sta
         fn, ids(1000), step=lambda x, _: (fn(x, 0), 0), laws=["model.cache"], raises=False
     )
     assert report.results["model.cache"].status == status
+
+
+def short_future_of(*blocks):
+    model = nn.Sequential(nn.Embedding(5, WIDTH), *blocks)
+    return audit(model, ids(5), length=20, laws=["model.future"], raises=False)
+
+
+def test_a_router_whose_trace_crashes_is_not_taken_to_be_checked(monkeypatch):
+    class Crashing(Tracer):
+        def run(self, *_):
+            raise KeyError("ours")
+
+    monkeypatch.setattr("maskspec.leakage.experts.Tracer", Crashing)
+    report = short_future_of(Experts())
+    assert "when its router was traced" in str(report)
+    assert "kept steps apart" not in report.results["model.future"].reason
+
+
+def test_a_block_without_float64_does_not_excuse_the_next():
+    class Choosy(Experts):
+        def forward(self, hidden):
+            assert self.fault or hidden.dtype != torch.float64
+            output = super().forward(hidden)
+            return output + 1e-7 * hidden.roll(-1, 1) if self.fault else output
+
+    torch.manual_seed(0)
+    assert short_future_of(Choosy(), Choosy("faint")).status != "pass"

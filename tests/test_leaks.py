@@ -56,9 +56,10 @@ def source_of(details):
 
 @pytest.mark.parametrize("name", LEAKY)
 def test_leak_is_caught_and_located(name, seed):
+    """With 21 million more parameters. A small model gets the same calls: see test_plan.py."""
     law, build = LEAKY[name]
     torch.manual_seed(seed)
-    result = audit(**build() | {"laws": [law]}, seed=seed, raises=False).results[law]
+    result = audit(**with_ballast(build()), laws=[law], seed=seed, raises=False).results[law]
     assert result.status == "failed"
     if seed or name == "shifted twice":  # That one reads too little, so nothing crosses.
         return
@@ -66,15 +67,6 @@ def test_leak_is_caught_and_located(name, seed):
     text = next((text for text, names in TRUE_LINES.items() if name in names), IN_ATTENTION)
     assert text in source_of(details) or name in MISSED
     assert "crosses" in details or name == "pads overwritten"  # That one has no module.
-
-
-@pytest.mark.parametrize("name", LEAKY)
-def test_leak_is_caught_at_a_large_size(name, seed, monkeypatch):
-    monkeypatch.setattr("maskspec.leakage.counterexamples._ATTEMPTS", 0)
-    law, build = LEAKY[name]
-    torch.manual_seed(seed)
-    report = audit(**with_ballast(build()), laws=[law], seed=seed, raises=False)
-    assert report.results[law].status == "failed"
 
 
 @pytest.mark.parametrize("start", [0, 1])

@@ -17,17 +17,17 @@ from maskspec_strategies.picking import check_spelling
 from models import with_ballast
 
 
-def test_a_large_model_gets_the_very_calls_that_a_small_one_does():
-    embed, calls = nn.Embedding(9, 4), []
+def test_a_large_model_gets_the_very_calls_that_a_small_one_does(capsys):
+    embed = nn.Embedding(9, 4)
 
     def fn(x, valid):
-        calls.append((x.shape, valid.tolist(), embed.training, embed.weight.dtype))
+        print(x.shape, valid.tolist(), embed.training, embed.weight.dtype)
         return embed(x)
 
     audit(fn, ids(9))
-    of_the_small_one, calls = calls, []
+    of_the_small_one = capsys.readouterr().out
     audit(**with_ballast({"fn": fn, "streams": ids(9)}))
-    assert [call[:2] for call in calls] == [call[:2] for call in of_the_small_one]
+    assert capsys.readouterr().out == of_the_small_one != ""
 
 
 @pytest.mark.parametrize("edge", [{"lenght": 3}, {"colour": "rde"}])

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from maskspec import audit, ids
+from maskspec import audit, ids, reals
+
+pytestmark = pytest.mark.usefixtures("unshrunk")
 
 PATHS = {
     "eval": lambda model: not model.training and not torch.is_grad_enabled(),
@@ -65,11 +67,6 @@ SLIPS = {
     "the length scales it": "model.length",
 }
 LEAKS = {"pads are read": "model.padding", "documents meet": "model.documents"}
-
-
-@pytest.fixture(autouse=True)
-def _unshrunk(monkeypatch):
-    monkeypatch.setattr("maskspec.leakage.counterexamples._ATTEMPTS", 0)
 
 
 def test_without_a_fault_it_passes():
@@ -184,3 +181,27 @@ def test_an_output_buffer_can_still_be_resized():
 
     assert audit(fn, ids(50), length=[6, 12], laws=["model.future"], raises=False).status == "pass"
     assert fn(torch.zeros(9, 900, dtype=torch.long)).shape == (9, 900, 8)
+
+
+@pytest.mark.parametrize(("size", "status"), [(0.05, "failed"), (0, "held")])
+def test_a_faint_half_precision_fault_in_a_model_that_cannot_be_traced(size, status):
+    embed, layer = nn.Embedding(5, 8), nn.Linear(8, 8)
+
+    def fn(x, valid):
+        hidden = layer(embed(x))
+        hidden.sum().item()
+        weights = (valid | (hidden.dtype == torch.bfloat16))[..., None]
+        return hidden + size * (hidden * weights).cumsum(1) / weights.cumsum(1).clamp(min=1)
+
+    report = audit(fn, ids(5), length=12, laws=["model.padding"], raises=False)
+    assert report.results["model.padding"].status == status
+
+
+def test_a_cache_that_is_lost_in_half_precision():
+    def step(x, state):
+        is_forgotten = state is None or torch.is_autocast_enabled("cpu")
+        total = x.cumsum(1) + (0 if is_forgotten else state)
+        return total, total[:, -1:]
+
+    report = audit(lambda x: x.cumsum(1), reals(2), step=step, length=12, raises=False)
+    assert report.results["model.cache"].status == "failed"

@@ -62,8 +62,8 @@ class Batch:
             return replace(self, values=values, other_valid={**self.other_valid, axis: valid})
         return replace(self, values=values, valid=valid, segment_ids=np.zeros(valid.shape, int))
 
-    def placed(self, steps: Array, start: int) -> "Batch":
+    def placed(self, steps: Array, start: int, length: int | None = None) -> "Batch":
         """Every row with `steps` side by side from `start` on, and pads around them."""
-        place = np.arange(self.length) - start
-        valid = np.broadcast_to((place >= 0) & (place < len(steps)), self.valid.shape)
+        place = np.arange(length or self.length) - start
+        valid = np.broadcast_to((place >= 0) & (place < len(steps)), (len(self.valid), len(place)))
         return replace(self.with_steps(steps[place.clip(0, len(steps) - 1)]), valid=valid)

@@ -157,7 +157,8 @@ def check_never_scored(ids: Sequence[int]) -> None:
     if not isinstance(ids, list | tuple):
         raise SetupError(f"never_scored must be a list of ids, not {ids!r}")
     for each in ids:
-        check_count("each of never_scored", each)
+        if not isinstance(each, Integral) or isinstance(each, bool):  # LLaVA's image id is -200.
+            raise SetupError(f"each of never_scored must be a whole number, not {each!r}")
 
 
 def check_sight(

@@ -45,6 +45,14 @@ class Experiment:
     """A difference is a fault under only one of the two ways that the output could line up."""
     alternative: "Experiment | None" = None
     """Another reading of the law. It is enough that either holds."""
+    if_refused: "Callable[[], Experiment] | None" = None
+    """Builds one to make in its place, if the model refuses the second call."""
+    outlier: float = 1
+    """How many times their usual size the new values are. Rounding grows with them."""
+
+    @property
+    def is_perturbation(self) -> bool:
+        return not self.change
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +71,12 @@ class ModelCase:
     """The output columns at which to look for a leak: one, or one for each row as (B, 1)."""
     single_steps: int = 3
     """How many steps a cache is to take one at a time."""
-    brief: bool = False
-    """Whether a law makes each kind of change only once, and several in one call."""
+    repeats_changes: bool = True
+    """Otherwise a law makes each kind of change only once, and several in one call."""
     scored: Bools | None = None
     """If only some (B, width) outputs are trained on, which."""
+    outlier: float = 1
+    """How many times their usual size redrawn real numbers are."""
 
     @cached_property
     def output_steps(self) -> Array:
@@ -203,7 +213,8 @@ class ModelCase:
 
     def perturbation(self, cells: Cells, judged: Bools, culprit: str, **fields: Any) -> Experiment:
         second = self.redraw(self.batch, cells)
-        return Experiment(self.batch, second, judged & self.real, culprit=culprit, **fields)
+        fields |= {"culprit": culprit, "outlier": self.outlier}
+        return Experiment(self.batch, second, judged & self.real, **fields)
 
     def compare(
         self, second: Batch, row: int | None, steps: Array, change: str, to: int = 0, **fields: Any

@@ -32,6 +32,8 @@ class Stream:
     shape: tuple[int, ...] = ()
     special: tuple[int, ...] = ()
     """Ids to draw often."""
+    thresholds: tuple[float, ...] = ()
+    """Sizes that the model compares real numbers with."""
     rising: bool = False
     """Whether its values never fall along a row, when perturbed too."""
     example: Array | None = None

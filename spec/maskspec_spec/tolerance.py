@@ -52,7 +52,8 @@ def regrouping_error(dtype: str) -> float:
 
 def sure_movement(dtype: str) -> float:
     """So many times `regrouping_error` is a dependence, and not rounding that has piled up."""
-    return min(max(1e-3 / regrouping_error(dtype), 100), 0.2 / regrouping_error(dtype))
+    error = regrouping_error(dtype)
+    return min(max(PILED_UP_ERRORS * error, LEAST_SURE_MOVEMENT), ALWAYS_SURE_MOVEMENT) / error
 
 
 def largest_noise(dtype: str, *, peaked: bool) -> float:
@@ -73,6 +74,12 @@ def same_path_error(dtype: str) -> float:
     return min(2000 * epsilon(dtype), 0.1)
 
 
+PILED_UP_ERRORS = 100
+"""Rounding may pile up to so many regrouping errors inside one block of experts."""
+LEAST_SURE_MOVEMENT = 1e-3
+"""A smaller share of a step's output may come of a part that is computed in a coarser dtype."""
+ALWAYS_SURE_MOVEMENT = 0.2
+"""So large a share is no rounding, in half precision either."""
 FADED = 0.01
 """A bias may explain a weight of 0 beside one that is below this share of its row's largest."""
 OWN_ROUNDING = 0.05

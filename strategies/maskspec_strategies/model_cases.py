@@ -114,6 +114,29 @@ def each_id(case: ModelCase, columns: Sequence[int]) -> Iterator[Edge]:
             yield from ({**every, "new id": n + 1, "column": column} for n in starts[:256])
 
 
+def _outliers(interface: Interface) -> list[float]:
+    """Of either sign, and so far past each threshold that a mean over a row passes it too."""
+    thresholds = {each for stream in interface.streams.values() for each in stream.thresholds}
+    return [sign * 4 * each for each in sorted(thresholds) for sign in (1, -1)]
+
+
+def _with_outliers(
+    interface: Interface, salt: int, outlier: float, batch: Batch, cells: Cells
+) -> Batch:
+    """As `redrawn`, but the new real numbers all lie around `outlier`."""
+    values = dict(redrawn(interface, salt, batch, cells).values)
+    for name, where in cells.items():
+        if interface.streams[name].thresholds:
+            values[name] = values[name].copy()
+            values[name][where] += outlier
+    return replace(batch, values=values)
+
+
+def each_outlier(case: ModelCase, column: int) -> Iterator[Edge]:
+    for number in range(len(_outliers(case.interface))):
+        yield {"outlier": number + 1, "column": column}
+
+
 def model_case(pick: Pick, interface: Interface, longest: int, least_rows: int = 1) -> ModelCase:
     if interface.pinned:
         length = pick.choice("length", interface.pinned)
@@ -146,6 +169,10 @@ def model_case(pick: Pick, interface: Interface, longest: int, least_rows: int =
     if new_id := pick.integer("new id", 0, 0, highest):  # 0 for none.
         ids = new_id - 1 + np.arange(rows) * pick.integer("ids count up", 0, 0, 1)
         redraw = partial(_with_ids, interface, salt, ids)
+    outliers = _outliers(interface)
+    if outliers and (number := pick.integer("outlier", 0, 0, len(outliers))):  # 0 for none.
+        redraw = partial(_with_outliers, interface, salt, outliers[number - 1])
+        return ModelCase(interface, batch, redraw, salt, outlier=abs(outliers[number - 1]))
     return ModelCase(interface, batch, redraw, salt, is_example)
 
 

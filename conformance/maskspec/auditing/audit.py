@@ -59,7 +59,7 @@ def audit(
         modes: Some of "eval", "train" and "as_found". Left out, all.
         align: "start" or "end": where an output that is shorter than the input lines up.
         clock: The stream that orders the steps. Steps at which it is equal are one event.
-        more_lengths: Lengths to try briefly beside the usual ones, such as one past a window.
+        more_lengths: Lengths to add to the usual ones, in the first mode and without pads.
         raises, seed, seconds, laws, accept, target: As for `check`.
     """
     __tracebackhide__ = True
@@ -92,12 +92,11 @@ def audit(
     notes, findings = found.notes, found.findings
     if unused := targets.unused_parameters(fn, len(positional), (*takes, *keywords)):
         notes.append(f"never given, so left at their defaults: {', '.join(unused)}")
-    if (masks := mask_like(fn, unused)) and not interface.padded_axes and pad_side != "none":
-        doubt = (
-            f"{masks[0]} looks like a mask, and was never given: wrap the model in a function that "
-            'takes valid and passes the mask on, or declare pad_side="none"'
-        )
-        findings.append(Finding("model.padding", "unsure", doubt))
+    if pad_side != "none":
+        findings += _doubts_about_masks("model.padding", fn, unused)
+        if step is not None:
+            left_out = targets.unused_parameters(step, len(given), step_takes or ())
+            findings += _doubts_about_masks("model.cache", step, left_out)
     wired = [
         f"{key}=..." for key, value in {"model": model, "step": step}.items() if value is not None
     ]
@@ -119,6 +118,17 @@ def audit(
         proofs=found.proofs,
         reach=found.reach,
     )
+
+
+def _doubts_about_masks(law: str, fn: Callable[..., Any], unused: Sequence[str]) -> list[Finding]:
+    mend = (
+        f"wrap {targets.name_of(fn)} in a function that takes valid and passes the mask on, or "
+        'that leaves it out if you never pass it, or declare pad_side="none"'
+    )
+    return [
+        Finding(law, "unsure", f"{name} looks like a mask, and was never given: {mend}")
+        for name in mask_like(fn, unused)
+    ]
 
 
 def _stepper(

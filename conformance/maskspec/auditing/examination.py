@@ -22,6 +22,7 @@ from maskspec.leakage.calls import Calls
 from maskspec.leakage.counterexamples import counterexample
 from maskspec.leakage.follow_ups import FOLLOW_UPS, FollowUp
 from maskspec.leakage.hints import hint_for
+from maskspec.leakage.history import History
 from maskspec.leakage.judge import Judge, Task
 from maskspec.leakage.observation import Observation
 from maskspec.leakage.reach import idle_streams, reaches
@@ -61,8 +62,8 @@ def examine(
     given = modules if isinstance(modules, list | tuple) else [] if modules is None else [modules]
     if not all(isinstance(module, torch.nn.Module) for module in given):
         raise SetupError("model must be a torch module, or a list of them")
-    held = list(referred_to((request.fn, step, *given), depth=5))
-    generators = tuple(dict.fromkeys(filter(is_generator, held)))
+    referred = list(referred_to((request.fn, step, *given), depth=5))
+    generators = tuple(dict.fromkeys(filter(is_generator, referred)))
     in_inference_mode = torch.is_inference_mode_enabled()
     with (
         random_state_kept(generators),
@@ -72,7 +73,7 @@ def examine(
         closing(Isolation()) as isolation,
     ):
         warnings.filterwarnings("ignore", ".*global hooks")  # Ours, which find modules.
-        for module in (value for value in held if isinstance(value, torch.nn.Module)):
+        for module in (value for value in referred if isinstance(value, torch.nn.Module)):
             isolation.adopt(module)
         subject, seen = (
             Subject(request.fn, interface, isolation, by_name, step, generators),
@@ -81,8 +82,9 @@ def examine(
         probe = probed(subject, Variant(modes[0]), more_lengths, seen)
         subject, gradients = surveyed(probe.subject, modes, probe.lengths, seen)
         is_torch = subject.arrays == "torch"
-        for mode, ways in gradients.items() if in_inference_mode and is_torch else ():
-            gradients[mode] = tuple("inference" if way == "off" else way for way in ways)
+        if in_inference_mode and is_torch:
+            for mode, ways in gradients.items():
+                gradients[mode] = tuple("inference" if way == "off" else way for way in ways)
         facts = Facts(
             subject.interface,
             probe.lengths,
@@ -99,7 +101,9 @@ def examine(
 def _examined(
     request: Request, subject: Subject, facts: Facts, doubts: list[str], compared_ids: list[int]
 ) -> Examination:
-    tasks, judge = _tasks(facts, request.seed), Judge(replace(subject, before_call=request.tick))
+    timed = replace(subject, before_call=request.tick)
+    modes = [Variant(mode, usual) for mode, (usual, *_) in facts.modes.items()]
+    tasks, judge = _tasks(facts, request.seed), Judge(timed, History(timed, modes))
     findings = [*engine.search(tasks, request.laws, judge), *judge.last_findings()]
 
     usual = [(t.case, t.variant) for _, t in tasks if t.perturbs and not t.is_optional]
@@ -113,7 +117,7 @@ def _examined(
     applicable = {each.law for each in findings if each.status != "skipped" or each.applies}
     applicable |= {proof.law for proof in judge.proofs}
     findings += [Finding(law_id, "unsure", why) for why in doubts for law_id in sorted(applicable)]
-    # Nothing moves for a reason that is no double shift.
+    # A doubt, such as an unread stream, explains an output that never moves better than a lag.
     findings = [f for f in findings if not (doubts and f.detail and f.detail.experiment.must_move)]
 
     shown: dict[str, Counterexample] = {}
@@ -143,7 +147,8 @@ def _tasks(facts: Facts, seed: int) -> list[tuple[Edge, Task]]:
         case = model_case(pick, facts.interface, longest)
         steps = pick.integer("single steps", 1, row.single_steps, longest)
         trains = facts.modes[variant.mode][0] in ("on", "frozen") or variant.mode == "train"
-        return replace(case, single_steps=steps, brief=not row.is_thorough, training=trains)
+        repeats = row.repeats_changes
+        return replace(case, single_steps=steps, repeats_changes=repeats, training=trains)
 
     def numbered_case(pick: Pick) -> tuple[int, ModelCase]:
         number = pick.integer("entry", 0, len(plan) - 1)
@@ -159,7 +164,7 @@ def _tasks(facts: Facts, seed: int) -> list[tuple[Edge, Task]]:
             [law.id for law in laws_of("model")] if row.compares == ALL else row.compares,
             [FollowUp("every")] if variant.compiled else FOLLOW_UPS,
             is_shortest=case.batch.length == facts.lengths[0],
-            is_optional=row.length == "random" or row.rows == "many",
+            is_optional=row.length == "random" or row.batch == "many",
             with_choices=lambda other: case_for(
                 number, Pick(following({**choices, **other}, Random(seed)))
             ),

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterator
 
-from maskspec.auditing.plan import Facts
+from maskspec.auditing.plan import Facts, entries
 from maskspec.leakage.judge import Judge
 from maskspec.leakage.subject import Subject
+from maskspec_strategies.model_cases import LONG, MOST_ROWS
 
 
 def notes_on(judge: Judge, facts: Facts, failed: Collection[str]) -> list[str]:
@@ -12,7 +13,7 @@ def notes_on(judge: Judge, facts: Facts, failed: Collection[str]) -> list[str]:
     if sampled := sorted({name for proof in judge.proofs for name in proof.sampled}):
         notes.append(f"sampled alone, and not traced: {', '.join(sampled)}")
     general = (each for each in judge.proofs if each.is_for_all_values and each.law not in failed)
-    for proof in [each for each in general if each.open_columns][:1]:
+    if proof := next((each for each in general if each.open_columns), None):
         where = f"{proof.law}, {proof.variant}, length {proof.length}"
         notes.append(f"no proof ({where}): {proof.why_open}")
     return [*notes, f"not tried: {'; '.join(_never_tried(judge.subject, facts))}"]
@@ -20,15 +21,19 @@ def notes_on(judge: Judge, facts: Facts, failed: Collection[str]) -> list[str]:
 
 def _never_tried(subject: Subject, facts: Facts) -> Iterator[str]:
     interface, further = subject.interface, facts.further_lengths
+    plan = entries(facts)
     yield f"lengths past {max([*facts.lengths, *further])}"
     if further:
         yield f"pads, packing and other modes at length {', '.join(map(str, further))}"
     if not interface.padded_axes:
         yield "pads"
     elif interface.pad_side != "anywhere":
-        yield (
-            "pads inside a row, but for the cache" if interface.step_takes else "pads inside a row"
-        )
+        has_gaps = any(entry.edge.get("with gaps") for entry in plan)
+        yield "pads inside a row, but for the cache" if has_gaps else "pads inside a row"
+    if not any(entry.row.batch == "many" for entry in plan):
+        yield f"a batch of {MOST_ROWS} rows, which needs a length below {LONG}"
+    if facts.is_compiled:
+        yield "comparing compiled calls of different shapes"
     if interface.step_takes is not None and not interface.step_takes_pads:
         yield "a cache with pads (step takes no valid)"
     if interface.width_at and interface.step_takes is not None:

@@ -22,8 +22,9 @@ class Row:
     modes: Literal["first", "others", "each"]
     gradients: Literal["usual", "other"]
     """It is usual to have them on in a mode that trains, and off in any other."""
-    change: Literal["", "float64", "autocast", "compiled"]
-    rows: Literal["one", "several", "many"]
+    change: Literal["", "float64", "autocast", "compiled", "reused"]
+    """ "reused" follows a call of another length, if any call leaves something behind."""
+    batch: Literal["one", "several", "many"]
     layouts: Sequence[Layout]
     proves: bool = False
     perturbs: bool = False
@@ -31,60 +32,69 @@ class Row:
     """The laws for which calls of other shapes or orders are compared."""
     single_steps: int = 3
     """How many steps a cache takes one at a time."""
-    is_thorough: bool = False
+    repeats_changes: bool = False
     """Otherwise a law makes each kind of change once."""
 
 
 PLAIN: list[Layout] = ["plain"]
-APART: list[Layout] = ["padded", "packed"]
-BOTH: list[Layout] = ["packed and padded"]
-REST: list[Layout] = ["bare", "packed bare", "packed and padded"]
-EVERY = PLAIN + APART + REST
+IN_TURN: list[Layout] = ["padded", "packed"]
+AT_ONCE: list[Layout] = ["packed and padded"]
+BARE: list[Layout] = ["bare", "packed bare"]
+"""Without the optional inputs."""
+EVERY = PLAIN + IN_TURN + BARE + AT_ONCE
 
 ALL = ["every law"]
 CACHE, LENGTH = ["model.cache"], ["model.length"]
-LAYOUT = ["model.padding", "model.documents"]
+PADS = ["model.padding", "model.documents"]
 YES, NO = True, False
 
 # fmt: off
 PLAN = (
-    #   length      modes     gradients  change      rows       layouts  proves perturbs compares
-    Row("shortest", "first",  "usual",   "",         "several", PLAIN,   YES, YES, ALL, 300, True),
-    Row("shortest", "first",  "usual",   "",         "several", APART,   YES, YES, ALL, 300, True),
-    Row("shortest", "first",  "usual",   "",         "several", REST,    YES, NO,  LAYOUT + LENGTH),
-    Row("shortest", "first",  "usual",   "",         "several", ["gaps"], NO, NO,  CACHE, 12, True),
-    Row("shortest", "first",  "usual",   "",         "many",    BOTH,    YES, NO),
-    Row("random",   "first",  "usual",   "",         "several", PLAIN * 2, NO, YES, ALL),
-    Row("shortest", "others", "usual",   "",         "several", PLAIN,   YES, YES, ALL),
-    Row("shortest", "others", "usual",   "",         "several", EVERY,   YES, NO,  LAYOUT),
-    Row("shortest", "each",   "other",   "",         "several", PLAIN,   YES, YES, ALL),
-    Row("shortest", "each",   "other",   "",         "several", APART,   YES, NO,  LAYOUT),
-    Row("shortest", "each",   "other",   "",         "several", REST,    YES, NO),
-    Row("shortest", "each",   "usual",   "",         "one",     PLAIN,   YES, NO),
-    Row("shortest", "each",   "usual",   "autocast", "several", EVERY,   YES, NO),
-    Row("shortest", "each",   "other",   "autocast", "several", BOTH,    YES, NO),
-    Row("shortest", "each",   "usual",   "float64",  "several", PLAIN,   NO,  NO,  ALL),
-    Row("shortest", "each",   "usual",   "float64",  "one",     APART,   NO,  NO,  LAYOUT + CACHE),
-    Row("shortest", "each",   "usual",   "compiled", "several", EVERY,   YES, NO),
-    Row("shortest", "each",   "other",   "compiled", "several", EVERY,   YES, NO),
-    Row("example",  "first",  "usual",   "",         "several", PLAIN,   YES, YES, ALL),
-    Row("example",  "others", "usual",   "",         "several", PLAIN,   YES, YES),
-    Row("middle",   "each",   "usual",   "",         "several", PLAIN,   YES, NO,  LENGTH + CACHE),
-    Row("middle",   "each",   "usual",   "",         "one",     APART,   YES, NO,  LAYOUT),
-    Row("middle",   "each",   "usual",   "compiled", "several", PLAIN,   YES, NO),
-    Row("longest",  "first",  "usual",   "",         "several", PLAIN,   YES, YES, ALL, 260),
-    Row("longest",  "first",  "usual",   "",         "several", BOTH,    YES, NO),
-    Row("longest",  "others", "usual",   "",         "several", PLAIN,   YES, NO,  LENGTH),
-    Row("longest",  "each",   "usual",   "",         "one",     ["bare"], YES, NO),
-    Row("longest",  "each",   "usual",   "",         "one",     APART,   YES, NO,  LAYOUT + CACHE),
-    Row("longest",  "first",  "other",   "",         "one",     PLAIN,   YES, NO,  LENGTH),
-    Row("longest",  "others", "other",   "",         "one",     PLAIN,   YES, YES, LENGTH),
-    Row("longest",  "each",   "other",   "",         "one",     APART,   YES, NO,  LAYOUT),
-    Row("longest",  "each",   "usual",   "autocast", "one",     PLAIN + BOTH, YES, NO),
-    Row("longest",  "first",  "usual",   "float64",  "one",     PLAIN,   NO,  NO,  LENGTH + CACHE),
-    Row("longest",  "first",  "usual",   "float64",  "one",     APART,   NO,  NO,  LAYOUT),
-    Row("longest",  "each",   "usual",   "compiled", "several", PLAIN + BOTH, YES, NO),
-    Row("further",  "first",  "usual",   "",         "several", PLAIN,   YES, YES, ALL, 12),
+    #   length      modes     gradients change      batch      layouts  proves perturbs compares
+    Row("shortest", "first",  "usual",  "",         "several", PLAIN + IN_TURN, YES, YES, ALL,
+        single_steps=300, repeats_changes=True),
+    Row("shortest", "first",  "usual",  "",         "several", BARE + AT_ONCE, YES, NO,
+        PADS + LENGTH),
+    Row("shortest", "first",  "usual",  "",         "several", ["gaps"], NO, NO,  CACHE,
+        single_steps=300, repeats_changes=True),
+    Row("shortest", "first",  "usual",  "",         "many",    AT_ONCE, YES, NO),
+    Row("random",   "first",  "usual",  "",         "several", PLAIN * 2, NO, YES, ALL),
+    Row("shortest", "others", "usual",  "",         "several", PLAIN,   YES, YES, ALL),
+    Row("shortest", "others", "usual",  "",         "several", EVERY,   YES, NO,  PADS),
+    Row("shortest", "each",   "other",  "",         "several", PLAIN,   YES, YES, ALL),
+    Row("shortest", "each",   "other",  "",         "several", IN_TURN, YES, NO,  PADS),
+    Row("shortest", "each",   "other",  "",         "several", BARE + AT_ONCE, YES, NO),
+    Row("shortest", "each",   "usual",  "",         "one",     PLAIN,   YES, NO),
+    Row("shortest", "each",   "usual",  "autocast", "several", PLAIN,   YES, NO,  LENGTH + CACHE),
+    Row("shortest", "each",   "usual",  "autocast", "several", IN_TURN, YES, NO,  PADS + CACHE),
+    Row("shortest", "each",   "usual",  "autocast", "several", BARE + AT_ONCE, YES, NO),
+    Row("shortest", "each",   "other",  "autocast", "several", AT_ONCE, YES, NO),
+    Row("shortest", "each",   "usual",  "float64",  "several", PLAIN,   NO,  NO,  ALL),
+    Row("shortest", "each",   "usual",  "float64",  "one",     IN_TURN, NO,  NO,  PADS + CACHE),
+    Row("shortest", "each",   "usual",  "compiled", "several", EVERY,   YES, NO),
+    Row("shortest", "each",   "other",  "compiled", "several", EVERY,   YES, NO),
+    Row("example",  "first",  "usual",  "",         "several", PLAIN,   YES, YES, ALL),
+    Row("example",  "others", "usual",  "",         "several", PLAIN,   YES, YES),
+    Row("middle",   "each",   "usual",  "",         "several", PLAIN,   YES, NO,  LENGTH + CACHE),
+    Row("middle",   "each",   "usual",  "",         "one",     IN_TURN, YES, NO,  PADS),
+    Row("middle",   "each",   "usual",  "compiled", "several", PLAIN,   YES, NO),
+    Row("longest",  "first",  "usual",  "",         "several", PLAIN,   YES, YES, ALL,
+        single_steps=260),
+    Row("longest",  "first",  "usual",  "",         "several", AT_ONCE, YES, NO),
+    Row("longest",  "others", "usual",  "",         "several", PLAIN,   YES, NO,  LENGTH),
+    Row("longest",  "each",   "usual",  "",         "one",     ["bare"], YES, NO),
+    Row("longest",  "each",   "usual",  "",         "one",     IN_TURN, YES, NO,  PADS + CACHE),
+    Row("longest",  "first",  "other",  "",         "one",     PLAIN,   YES, NO,  LENGTH),
+    Row("longest",  "others", "other",  "",         "one",     PLAIN,   YES, YES, LENGTH),
+    Row("longest",  "each",   "other",  "",         "one",     IN_TURN, YES, NO,  PADS),
+    Row("longest",  "each",   "usual",  "autocast", "one",     PLAIN + AT_ONCE, YES, NO),
+    Row("longest",  "first",  "usual",  "float64",  "one",     PLAIN,   NO,  NO,  LENGTH + CACHE),
+    Row("longest",  "first",  "usual",  "float64",  "one",     IN_TURN, NO,  NO,  PADS),
+    Row("longest",  "each",   "usual",  "compiled", "several", PLAIN + AT_ONCE, YES, NO),
+    Row("further",  "first",  "usual",  "",         "several", PLAIN,   YES, YES, ALL,
+        single_steps=12),
+    Row("shortest", "each",   "usual",  "reused",   "several", PLAIN + AT_ONCE, YES, NO),
+    Row("longest",  "each",   "usual",  "reused",   "one",     PLAIN,   YES, NO),
 )
 # fmt: on
 
@@ -113,7 +123,7 @@ class Entry:
 
 
 def entries(facts: Facts) -> list[Entry]:
-    """Nothing is done twice to one call, though several layouts are one to some models."""
+    """Repeats are left out: to a model that takes no pads, the padded call is the plain one."""
     found: list[Entry] = []
     for row in PLAN:
         for variant, edge in product(_variants(row, facts), _edges(row, facts)):
@@ -129,7 +139,14 @@ def entries(facts: Facts) -> list[Entry]:
             )
             if left.proves or left.perturbs or left.compares:
                 found.append(Entry(left, variant, edge))
-    return found
+    return sorted(found, key=lambda entry: _turn_of(entry, [*facts.modes]))
+
+
+def _turn_of(entry: Entry, modes: Sequence[Mode]) -> tuple[bool, int, bool, int]:
+    """Short calls come first. Each change of mode or dtype copies the weights, so there are few."""
+    row, variant = entry.row, entry.variant
+    stage = {"middle": 1, "longest": 2, "further": 3}.get(row.length, 0)
+    return row.change == "reused", stage, variant.float64, modes.index(variant.mode)
 
 
 def _variants(row: Row, facts: Facts) -> Iterator[Variant]:
@@ -140,6 +157,9 @@ def _variants(row: Row, facts: Facts) -> Iterator[Variant]:
             variant = Variant(mode, gradients)
             if not row.change:
                 yield variant
+            elif row.change == "reused":
+                other_end = -1 if row.length == "shortest" else 0
+                yield replace(variant, earlier_length=facts.lengths[other_end])
             elif row.change == "compiled" and facts.is_compiled:
                 yield replace(variant, compiled=True)
             elif row.change == "autocast" and facts.is_torch:
@@ -157,19 +177,20 @@ def _edges(row: Row, facts: Facts) -> list[Edge]:
         elif row.length == "example" and interface.example_shape:
             edges = edges_of(layout, interface, interface.example_shape[0], length)
             found += [{**edge, "example": True} for edge in edges]
-        elif row.rows != "many" or length <= LONG // 4:
-            edges = edges_of(layout, interface, counts[row.rows], length)
-            # A single row is there to spare time, so it is left out with the layout that it is for.
-            is_only_plain = edges == edges_of("plain", interface, counts[row.rows], length)
-            if not (is_only_plain and row.rows == "one" and "plain" not in row.layouts):
+        elif row.batch != "many" or length < LONG:
+            edges = edges_of(layout, interface, counts[row.batch], length)
+            # One row only makes a padded or packed call cheaper. A model that takes neither has
+            # no use for it.
+            is_only_plain = edges == edges_of("plain", interface, counts[row.batch], length)
+            if not (is_only_plain and row.batch == "one" and "plain" not in row.layouts):
                 found += edges
     return found
 
 
 def _lengths(row: Row, facts: Facts) -> Sequence[int]:
-    """A model that is only run long gets no row for the shortest length."""
-    short = [length for length in facts.lengths[:1] if length < LONG]
-    rest, example = facts.lengths[len(short) :], facts.interface.example_shape
+    """A single length is the shortest, and the longest too if it is long."""
+    short, example = facts.lengths[:1], facts.interface.example_shape
+    rest = facts.lengths[1:] or [length for length in short if length >= LONG]
     if row.length == "example":
         is_run = example and example[1] in (*facts.lengths, *facts.further_lengths)
         return [example[1] if is_run and example[1] else facts.lengths[0]] if example else []

@@ -35,7 +35,7 @@ class Probe:
     """With what its first calls showed."""
     lengths: list[int]
     more_lengths: list[int]
-    """Those that are only tried briefly."""
+    """Those that are tried only in the first mode, and without pads."""
     notes: list[str]
     doubts: list[str]
     """Why no law can be settled, if a length that matters did not run."""
@@ -61,7 +61,8 @@ def probed(subject: Subject, variant: Variant, more: Sequence[int], seen: Observ
     else:
         raise _never_ran(subject, variant, refusals)
     lengths = sorted(shapes)
-    for length in (lengths[0] - 1, lengths[0] - 2, lengths[0] + 1):  # Two show any stride.
+    # Two neighbouring lengths more tell a stride from a lag.
+    for length in (lengths[0] - 1, lengths[0] - 2, lengths[0] + 1):
         if length > 0 and len(shapes) < len(lengths) + 2 and not _follows_its_input(shapes):
             with suppress(Violation):
                 shapes[length] = _shapes(subject, variant, length)
@@ -79,7 +80,7 @@ def probed(subject: Subject, variant: Variant, more: Sequence[int], seen: Observ
             lengths = sorted({*lengths, shifted})
     refused = [ladder[0] for ladder in ladders if ladder[0] not in shapes]
     notes = [f"length {length} was not run: the model {refusals[length]}" for length in refused]
-    # Between two lengths that run, a refusal is no limit: the usual chunk sizes break it.
+    # A model that runs 12 and 300 steps, and refuses 128, has a bug and no limit on its length.
     odd = [_LADDERS[1][0]] if {_LADDERS[0][0], _LADDERS[2][0]} <= shapes.keys() else []
     doubts = [
         f"at length {length} the model {refusals[length]}; declare only lengths that it takes"
@@ -249,7 +250,8 @@ def _with_its_arrays(
 def _never_ran(subject: Subject, variant: Variant, refusals: Mapping[int, Violation]) -> SetupError:
     declared = ", ".join(str(s) for s in subject.interface.streams.values() if s.kind == "ids")
     length, refusal = next(iter(refusals.items()))
-    for each in list(refusals)[:5] if declared else ():
+    retried = list(refusals)[:5] if declared else []
+    for each in retried:
         with suppress(Violation):
             _with_its_arrays(subject, variant, each, None, ends=False)
             return SetupError(

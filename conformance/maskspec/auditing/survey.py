@@ -1,4 +1,4 @@
-"""What a model does in each mode: its gradients, its fewest rows, its state and its special ids."""
+"""What a model does in each mode: its gradients, its fewest rows and its special values."""
 
 import inspect
 from collections.abc import Sequence
@@ -13,11 +13,14 @@ from maskspec.leakage.observation import Observation
 from maskspec.leakage.subject import Subject
 from maskspec.runtime.references import referred_to
 from maskspec.runtime.snapshot import Snapshot
+from maskspec.runtime.state import compared_constants, constants
 from maskspec.runtime.variants import Gradients, Variant
-from maskspec_spec.batch import Batch
 from maskspec_spec.law import Violation
 
 _MOST_SPECIAL = 64
+_ORDINARY_REAL = 2
+_LARGEST_THRESHOLD = 1e6
+"""A larger one guards against overflow, or tells a fill from a score."""
 
 
 def surveyed(
@@ -30,22 +33,23 @@ def surveyed(
     several = probe_batch(subject.interface, lengths[0])
     flags: dict[Mode, dict[nn.Module, bool]] = {}
     ways: list[Gradients] = ["on", "frozen"] if subject.arrays == "torch" else ["off"]
-    fewest_rows, moving = 1, list[str]()
+    fewest_rows = 1
     for mode in modes:
         if any(_is_the_same(subject, mode, flags[other]) for other in flags):
             continue
-        # A module that only this mode calls is adopted here. Most models have a backward pass.
+        # These calls adopt any module that only this mode uses. Weights are frozen only if the
+        # model refuses to run with gradients.
         batches = [several.with_rows(slice(1)), several]
         attempts = [(batch, Variant(mode, way)) for way in ways for batch in batches]
         for batch, variant in attempts:
             with suppress(Violation):
-                moving += _moving_state(subject, batch, variant, seen)
+                first_arrays(subject, variant, batch, seen)
                 fewest_rows = max(fewest_rows, min(len(batch.valid), 2))
                 ways = ways[ways.index(variant.gradients) :]
-                for length in lengths[1:][-1:] if flags else ():
-                    longest = probe_batch(subject.interface, length).with_rows(slice(fewest_rows))
+                if flags and len(lengths) > 1:  # The probe has run this length in the first mode.
+                    longest = probe_batch(subject.interface, lengths[-1])
                     with suppress(Violation):
-                        first_arrays(subject, variant, longest, seen)
+                        first_arrays(subject, variant, longest.with_rows(slice(fewest_rows)), seen)
                 break
         flags[mode] = _flags(subject, mode)
     gradients: dict[Mode, tuple[Gradients, ...]] = {}
@@ -53,25 +57,7 @@ def surveyed(
         trains = mode == "train" or (mode == "as_found" and any(flags[mode].values()))
         pair: tuple[Gradients, ...] = (ways[0], "off") if trains else ("off", ways[0])
         gradients[mode] = tuple(dict.fromkeys(pair))
-    subject = replace(subject, fewest_rows=fewest_rows, moving_state=next(iter(moving), ""))
-    return _with_special_ids(subject, seen.compared), gradients
-
-
-def _moving_state(subject: Subject, batch: Batch, variant: Variant, seen: Observation) -> list[str]:
-    """The names of what equal calls keep changing. Raises Violation if the call is refused."""
-
-    def state() -> list[tuple[object, object]]:
-        return Snapshot(subject.isolation.modules).summary()
-
-    subject.make_ready(variant)
-    ready = state()
-    first_arrays(subject, variant, batch, seen)
-    if state() == ready:
-        return []
-    subject.call(batch, variant, 0)
-    once = state()
-    subject.call(batch, variant, 0, fresh=False)
-    return [str(name) for (name, a), (_, b) in zip(once, state(), strict=False) if a != b]
+    return _with_special_values(replace(subject, fewest_rows=fewest_rows), seen), gradients
 
 
 def _flags(subject: Subject, mode: Mode) -> dict[nn.Module, bool]:
@@ -102,18 +88,26 @@ def _has_modes(root: nn.Module) -> bool:
     return bool(root.state_dict() or [*root.children()] or overrides_train or "training" in names)
 
 
-def _with_special_ids(subject: Subject, compared: Sequence[int]) -> Subject:
-    """Ids that the code compares with are drawn often, and so are numbers that it holds."""
+def _with_special_values(subject: Subject, seen: Observation) -> Subject:
+    """Ids that the code compares with or holds are drawn often. Reals are tried past its limits."""
     modules = subject.isolation.modules
     own = [each for each in modules if not type(each).__module__.startswith("torch.")]
     methods = [value for kind in dict.fromkeys(map(type, own)) for value in vars(kind).values()]
     code = [each for each in methods if inspect.isfunction(each) and each.__name__ != "__init__"]
-    held = [value for fn in (subject.fn, *code) for value in referred_to(fn) if type(value) is int]
-    held += Snapshot([*subject.isolation.roots, *own]).whole_numbers()
+    numbers = [
+        value for fn in (subject.fn, *code) for value in referred_to(fn) if type(value) is int
+    ]
+    numbers += Snapshot([*subject.isolation.roots, *own]).whole_numbers()
+    places = subject.state()
+    further = [number for number in constants(places) if isinstance(number, int)]
+    limits = {abs(number) for number in (*seen.thresholds, *compared_constants(places))}
+    thresholds = sorted(each for each in limits if _ORDINARY_REAL < each <= _LARGEST_THRESHOLD)
     streams = {}
     for name, stream in subject.interface.streams.items():
         inner = range(stream.low + 3, stream.high - 1)  # The ends are drawn often anyway.
-        found = [*compared, *sorted(held, reverse=True)]
+        found = [*seen.compared, *sorted(numbers, reverse=True), *further]
         special = [*dict.fromkeys(each for each in found if each in inner)][:_MOST_SPECIAL]
         streams[name] = replace(stream, special=(*stream.special, *special))
+        if stream.kind == "reals":
+            streams[name] = replace(stream, thresholds=tuple(thresholds))
     return replace(subject, interface=replace(subject.interface, streams=streams))

@@ -64,7 +64,7 @@ def taking_our_names(fn: Callable[..., object], names: Names) -> Callable[..., o
 def how_given(names: Names) -> Iterator[str]:
     """Notes for a report, whose counterexamples use the contract's names."""
     if "mask" in names:
-        yield f"its {names['mask']} is given `mask`, of shape (B, 1, Lq, Lk)"
+        yield f"its {names['mask']} is given `mask`, of shape (B, 1, Lq, Lk), and no is_causal"
     if "valid" in names:
         marks = "1 for a real token" if names["valid"] == "attention_mask" else "True for a pad"
         yield f"its {names['valid']} is given `valid`, of shape (B, T), as {marks}"
@@ -72,10 +72,10 @@ def how_given(names: Names) -> Iterator[str]:
 
 def doubt_about(fn: Callable[..., object], contract: Contract, unused: Sequence[str]) -> str:
     """Why no law is settled, if a parameter that looks like a mask was never given."""
-    masks = mask_like(fn, unused)
+    sources = " or ".join(name for name in ("mask", "valid") if name in contract.optional)
+    masks = mask_like(fn, unused, may_be_padded=bool(sources))
     if not masks:
         return ""
-    sources = " or ".join(name for name in ("mask", "valid") if name in contract.optional)
     making = f"makes it from {sources}, or that " if sources else ""
     return (
         f"{masks[0]} looks like a mask, and was never given: wrap the subject in a lambda that "

@@ -39,7 +39,7 @@ class Reading:
 
 
 def best_fitting(request: Request, readings: Sequence[Reading]) -> Reading:
-    """The first of these that holds on small cases, or else the first. Each in its own corner."""
+    """The first of these that holds on small cases, or else the first, with its `align` found."""
     aligned = [_aligned(request, reading) for reading in readings]
     if len(aligned) == 1:
         return aligned[0]
@@ -51,7 +51,7 @@ def best_fitting(request: Request, readings: Sequence[Reading]) -> Reading:
 
 
 def _aligned(request: Request, reading: Reading) -> Reading:
-    """A function that makes a mask is told both lengths for a cache's sake, so it has no choice."""
+    """A kernel may put its diagonal in either corner. A mask must suit a cache, or be declared."""
     setup = reading.setup
     if request.contract != "attention" or setup.declares_align or not reading.subject.shares_memory:
         return reading

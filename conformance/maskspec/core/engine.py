@@ -33,7 +33,9 @@ def search(
         for done, (choices, case) in enumerate(drawn):
             if len(drawn) > 1:  # Shrinking tries one case at a time, and cannot count ahead.
                 progress.count(done, len(drawn))
-            for found in judge(case, tuple(unbroken)) if unbroken else ():
+            if not unbroken:
+                break
+            for found in judge(case, tuple(unbroken)):
                 findings.append(replace(found, case={**choices, **found.case}))
                 if found.status == "failed":
                     unbroken = [law for law in unbroken if law.id != found.law]

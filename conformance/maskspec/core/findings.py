@@ -33,6 +33,6 @@ class Proof:
     """The output columns that may still read what the law forbids."""
     why_open: str = ""
     sampled: tuple[str, ...] = ()
-    """The kinds of module that the trace went round, and that were tested alone instead."""
+    """The kinds of module that the trace bypassed, and that were tested alone instead."""
     is_for_all_values: bool = True
     """False if it holds only for its batch's own values and weights."""

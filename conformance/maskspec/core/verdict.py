@@ -69,7 +69,7 @@ def _strength(law: Law[Any], proofs: Sequence[Proof]) -> tuple[LawStatus, str]:
             f"{_places(of_batches)} by a trace that holds for the sampled values and weights"
         )
         if sampled := _sampled(of_batches):
-            reason += f", round {sampled}, which kept steps apart when sampled"
+            reason += f", bypassing {sampled}, which kept steps apart when sampled"
         return "held", reason
     if sampled := _sampled(general):
         part = f"by experiment, and for {law.provable_part} " if law.provable_part else ""

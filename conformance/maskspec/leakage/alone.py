@@ -37,6 +37,10 @@ class Mixes(Abstain):
         self.call, self.moved, self.doubt = call, moved, doubt
 
 
+class RefusesAlone(Mixes):
+    """It raises an error when it is called alone."""
+
+
 @dataclass(frozen=True)
 class Perturbation:
     steps: Bools
@@ -82,7 +86,7 @@ def outputs_alone(
         ):
             output = module.forward(*args, **kwargs)
     except Exception as error:
-        raise Mixes(call, f"{describe_error(error)} when called alone") from error
+        raise RefusesAlone(call, f"{describe_error(error)} when called alone") from error
     leaves = [leaf for leaf in private.flattened(output)[0] if step_axes(leaf, call.steps)]
     return [leaf.detach().reshape(call.steps, -1).clone() for leaf in leaves], any(draws)
 

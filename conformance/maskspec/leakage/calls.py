@@ -1,10 +1,12 @@
 """The calls that one case's experiments make."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from maskspec.leakage.comparison import gap_between
 from maskspec.leakage.outputs import Output
-from maskspec.leakage.subject import Subject
+from maskspec.leakage.subject import Arguments, Run, Subject, Through, directly
+from maskspec.runtime.state import Path, changes_between, readings
 from maskspec.runtime.variants import Variant
 from maskspec_spec.batch import Batch
 from maskspec_spec.models import Experiment
@@ -19,18 +21,32 @@ class Calls:
 
     subject: Subject
     seed: int
+    changed_state: list[Path] = field(default_factory=list)
+    """What the last call that was made `noting_state` has changed."""
     _first: dict[tuple[Batch, Variant], Output] = field(default_factory=dict)
 
     def run(self, batch: Batch, variant: Variant) -> Output:
         return self.subject.call(batch, variant, self.seed)
 
-    def first(self, batch: Batch, variant: Variant) -> Output:
+    def first(self, batch: Batch, variant: Variant, *, notes_state: bool = False) -> Output:
         """An experiment's first call, which many experiments share."""
-        if (batch, variant) not in self._first:
+        if notes_state or (batch, variant) not in self._first:
             if len(self._first) == _KEPT:
                 del self._first[next(iter(self._first))]
-            self._first[batch, variant] = self.run(batch, variant)
+            through = self.noting_state(directly) if notes_state else directly
+            output = self.subject.call(batch, variant, self.seed, through=through)
+            self._first[batch, variant] = output
         return self._first[batch, variant]
+
+    def noting_state(self, through: Through) -> Through:
+        def noting(run: Run, inputs: Arguments) -> dict[str, Any]:
+            places = self.subject.state()  # They keep a cache alive that the call replaces.
+            before = readings(places)
+            arrays = through(run, inputs)
+            self.changed_state[:] = changes_between(before, readings(self.subject.state()))
+            return arrays
+
+        return noting
 
     def second(self, experiment: Experiment, variant: Variant) -> Output:
         for number, batch in enumerate(experiment.after):

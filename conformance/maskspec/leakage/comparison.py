@@ -10,9 +10,7 @@ from torch import Tensor
 from maskspec.core.arrays import to_numpy
 from maskspec.leakage.outputs import Output
 from maskspec.leakage.subject import Subject
-from maskspec.runtime.variants import (
-    Variant,
-)
+from maskspec.runtime.variants import Variant
 from maskspec_spec import tolerance
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.law import Violation, require
@@ -141,4 +139,4 @@ def _typical(values: Tensor) -> float:
 
 def floor_for(dtype: str, experiment: Experiment) -> float:
     reshaped, moved = bool(experiment.change), bool(np.any(experiment.moved))
-    return tolerance.rounding_floor(dtype, reshaped=reshaped, moved=moved)
+    return tolerance.rounding_floor(dtype, reshaped=reshaped, moved=moved) * experiment.outlier

@@ -43,7 +43,7 @@ def counterexample(
     """`in_full` shrinks for longer and adds the map, both of which take more calls."""
     found: Gap = failure.detail
     if found.experiment.must_move:
-        call = f"{name} on every case"
+        call = f"{name} on every case in {found.variant.mode}"
         return Counterexample("no output moves with the newest cell that it may read", call)
     original, budget = (
         found.experiment.first,
@@ -151,15 +151,17 @@ def _counted(count: int, noun: str) -> str:
 
 def changed_cells(experiment: Experiment) -> list[Cell]:
     """The cells that a perturbation changes, the earliest first."""
+    if not experiment.is_perturbation:
+        return []
     cells = []
-    for name, old in () if experiment.change else experiment.first.values.items():
+    for name, old in experiment.first.values.items():
         differs = differing(old, experiment.second.values[name])
         cells += [(name, int(row), int(step)) for row, step in np.argwhere(differs)]
     return sorted(cells, key=lambda cell: cell[2])
 
 
 def _part(experiment: Experiment, changed: int, unequal: int) -> Experiment:
-    """Of the first `changed` cells, all but the last few are changed in both calls."""
+    """Only the first `changed` cells change, and the calls differ in the last `unequal`."""
     cells = changed_cells(experiment)[:changed]
 
     def with_changes(some: Sequence[Cell]) -> Batch:
@@ -176,7 +178,7 @@ def _part(experiment: Experiment, changed: int, unequal: int) -> Experiment:
 def _gap_again(subject: Subject, experiment: Experiment, found: Gap, seed: int) -> Gap | None:
     """The noise has been measured once, so a smaller case need only pass the same threshold."""
     variant = found.variant
-    if bool(experiment.change) != bool(found.experiment.change) or experiment.needs_align:
+    if experiment.is_perturbation != found.experiment.is_perturbation or experiment.needs_align:
         return None
     calls = Calls(subject, seed)
     with suppress(Violation, NoEvidence, WithinRounding):

@@ -9,18 +9,23 @@ from maskspec.core.findings import Finding
 from maskspec.leakage.calls import Calls
 from maskspec.leakage.observation import largest_score
 from maskspec.leakage.significance import (
+    DrawsDiffer,
+    NearTie,
     RouteChanged,
     Unsteady,
     WithinRounding,
     fault_in,
+    is_exact_without_its_condition,
     twins_agree,
 )
 from maskspec.leakage.subject import Subject
 from maskspec.runtime.variants import Variant
 from maskspec.runtime.weights import PEAKED, scaled
+from maskspec_spec.batch import Batch
 from maskspec_spec.law import NoEvidence, Unsure, Violation
 from maskspec_spec.models import Experiment, ModelCase
 from maskspec_spec.tolerance import LARGEST_SCALE, PEAKED_SCORE
+from maskspec_strategies.model_cases import MOST_ROWS
 from maskspec_strategies.stream_values import differing
 
 _DECLARE_ALIGN = (
@@ -43,13 +48,19 @@ class Setting:
     """A right model may refuse the batch, or give NaN for it."""
 
 
-def optional_part(variant: Variant) -> str:
-    """The part of a variant that a right model need not support, if it has one."""
+def optional_part(variant: Variant, batch: Batch, is_optional: bool) -> str:
+    """The part of a call that a right model need not support, if it has one."""
     if variant.condition:
         return variant.condition.name
-    if variant.earlier_calls:
+    if variant.earlier_calls or variant.earlier_length:
         return "a state that earlier calls have moved"
-    return "eval with gradients" if variant.mode == "eval" and variant.has_gradients else ""
+    if variant.mode == "eval" and variant.has_gradients:
+        return "eval with gradients"
+    if not is_optional:
+        return ""
+    return (
+        f"a batch of {MOST_ROWS} rows" if len(batch.valid) == MOST_ROWS else "some random batches"
+    )
 
 
 @dataclass
@@ -60,6 +71,9 @@ class Experimenter:
     _within_rounding: dict[tuple[str, str], str] = field(default_factory=dict)
     """By law and mode, a difference that a dtype coarser than float64 may explain."""
     _rounds_in_float64: set[tuple[str, str]] = field(default_factory=set)
+
+    def note(self, topic: str, note: str) -> None:
+        self.untried.setdefault(topic, note)
 
     def unexplained_rounding(self) -> Iterator[Finding]:
         """Rounding that joins steps, as an FFT's does, shows in float64 too. A leak may not."""
@@ -73,7 +87,7 @@ class Experimenter:
         variant, first, second = setting.variant, experiment.first, experiment.second
         finding = partial(Finding, law_id, size=first.length)
         changed = (differing(v, second.values[name]).any() for name, v in first.values.items())
-        if not experiment.change and not any(changed):
+        if experiment.is_perturbation and not any(changed):
             return finding("skipped", "no output has anything to be hidden from it")
         is_measured = False
         try:
@@ -81,28 +95,38 @@ class Experimenter:
                 calls,
                 experiment,
                 variant,
-                exact=setting.exact and not variant.float64,
+                exact=setting.exact and experiment.is_perturbation and not variant.float64,
                 is_unsteady=variant.mode in self._unsteady_modes,
                 is_traced=setting.is_traced,
             )
             found = finding("held") if gap is None else finding("failed", detail=gap)
         except WithinRounding as difference:
+            is_autocast = variant.condition and not setting.exact
+            if is_autocast and is_exact_without_its_condition(calls, difference.gap):
+                return self.finding(calls, law_id, experiment, replace(setting, exact=True))
             self._note_rounding(calls, (law_id, variant.mode), difference)
+            return finding("held")
+        except NearTie as tie:
+            self.note(f"{law_id} near tie", f"{law_id}: {tie}")
             return finding("held")
         except Unsure as doubt:
             found, is_measured = finding("unsure", str(doubt)), isinstance(doubt, RouteChanged)
             if isinstance(doubt, Unsteady) and variant == Variant(variant.mode, variant.gradients):
                 self._unsteady_modes.add(variant.mode)
         except NoEvidence as lack:
+            if isinstance(lack, DrawsDiffer):
+                self.note(f"draws in {variant.mode}", f"in {variant.mode} {lack}")
             return finding("skipped", str(lack), applies=not experiment.optional)
         except Violation as refusal:
+            if experiment.if_refused:
+                return self.finding(calls, law_id, experiment.if_refused(), setting)
             when = f"when {experiment.change}, " if experiment.change else ""
             found = finding("unsure", f"{when}the model {refusal}")
             if experiment.optional:
                 return self._not_tried(found, law_id, f"{law_id} has no evidence {found.reason}")
         if experiment.alternative and found.status != "held":
             other = self.finding(calls, law_id, experiment.alternative, setting)
-            if other.status != "unsure":
+            if other.status in ("held", "failed"):
                 return other
         if found.status == "failed" and experiment.needs_align:
             return finding("unsure", _DECLARE_ALIGN)
@@ -116,7 +140,8 @@ class Experimenter:
 
     def _note_rounding(self, calls: Calls, place: tuple[str, str], found: WithinRounding) -> None:
         variant = found.gap.variant
-        is_news = not (variant.is_scaled or variant.condition or place in self._within_rounding)
+        is_amplified = variant.is_scaled or found.gap.experiment.outlier > 1
+        is_news = not (is_amplified or place in self._within_rounding)
         if found.dtype == "float64":
             self._rounds_in_float64.add(place)
         elif is_news and not twins_agree(calls, found.gap):
@@ -134,16 +159,14 @@ class Experimenter:
             if not variant.is_scaled and found.status in ("held", "failed"):
                 self._not_tried(doubt, dropped, f"no evidence from {dropped}: {doubt.reason}")
             return found
-        if part := optional_part(variant):
+        if part := optional_part(variant, experiment.first, setting.is_optional):
             return self._not_tried(doubt, part, f"no evidence from {part}: {doubt.reason}")
-        if setting.is_optional:
-            return replace(doubt, status="skipped")
         mend = '; if it is never trained through this call, declare modes=["eval"]'
         reason = f"{doubt.reason} ({variant}){mend if variant.mode == 'train' else ''}"
         return replace(doubt, reason=reason)
 
     def _not_tried(self, doubt: Finding, topic: str, note: str) -> Finding:
-        self.untried.setdefault(topic, note)
+        self.note(topic, note)
         return replace(doubt, status="skipped", reason=note)
 
 

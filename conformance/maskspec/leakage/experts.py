@@ -1,7 +1,8 @@
 """Testing one module alone for being position-wise, as a block of experts should be.
 
 Each step is changed by a different half of the perturbations. For any two steps, one of them then
-changes the first and leaves the second, whose output must not move. Twelve serve 924 steps.
+changes the first and leaves the second, whose output must not move.
+With n perturbations there are comb(n, n // 2) halves, so 12 are enough for 924 steps.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -17,11 +18,12 @@ import torch
 from torch import Tensor
 
 from maskspec.core.arrays import dtype_name, to_numpy
-from maskspec.leakage.alone import Mixes, Perturbation, outputs_alone
+from maskspec.core.targets import describe_error
+from maskspec.leakage.alone import Mixes, Perturbation, RefusesAlone, outputs_alone
 from maskspec.leakage.subject import Subject
 from maskspec.runtime import private
 from maskspec.runtime.dispatched import Dispatched
-from maskspec.runtime.snapshot import Snapshot
+from maskspec.runtime.state import held_by
 from maskspec.runtime.variants import Variant
 from maskspec.runtime.weights import JITTERED, JITTERED_BACK, scaled
 from maskspec.taint.bypass import ModuleCall, step_axes
@@ -41,7 +43,7 @@ _UNCONFIRMED = (
 
 
 class _KeepsItsInput(Abstain):
-    """No proof. Unlike one that mixes steps, such a module is still tested in every other mode."""
+    """The module keeps a number made from its input. That ends this proof, and no later one."""
 
 
 @dataclass
@@ -58,9 +60,9 @@ class ExpertTests:
         memo: Memo[Labelled],
     ) -> bool:
         """Raises Abstain. Returns whether any of the modules draws random numbers."""
-        subject.make_ready(variant)
+        subject.prepare(case.batch, variant)
         for call in calls:
-            if Snapshot(call.module.modules()).summary() != call.state:
+            if held_by(call.module) != call.state:
                 raise Mixes(call, "is changed by the call that it is part of")
         own, draws, doubt = replace(variant, dropout="on", weights=(JITTERED,)), False, None
         untested = self._untested(subject, calls, own, in_float64=False)
@@ -73,7 +75,7 @@ class ExpertTests:
                 doubt = why
         if doubt:
             raise doubt
-        # A long batch of several rows runs the code that the plan's single rows do.
+        # At long lengths the plan has a single row too, on which this test costs half as much.
         if case.batch.length < LONG or len(case.batch.valid) <= subject.fewest_rows:
             self._test_in_float64(subject, list(untested), replace(own, weights=(JITTERED_BACK,)))
         self._note_passed(untested, in_float64=False)
@@ -84,16 +86,16 @@ class ExpertTests:
     ) -> None:
         """A leak as small as rounding shows here, and larger weights set off guards on size."""
         large = replace(variant, weights=(JITTERED, scaled(SCALES[-1])))
-        try:
-            untested = self._untested(subject, calls, variant, in_float64=True)
+        untested: dict[ModuleCall, object] = {}
+        # A module need not have float64. The whole model then has none, which the report says.
+        for call in calls:
+            with suppress(RefusesAlone):
+                untested |= self._untested(subject, [call], variant, in_float64=True)
+        for weights, most in ((variant, None), (large, 1)):
             for call in untested:
-                _test(subject, call, variant, _covering(call.steps), in_float64=True)
-            for call in untested:
-                _test(subject, call, large, _covering(call.steps)[:1], in_float64=True)
-            self._note_passed(untested, in_float64=True)
-        except Mixes as mixes:
-            if mixes.moved:  # Else it has no float64, which the report says.
-                raise
+                with suppress(RefusesAlone):
+                    _test(subject, call, weights, _covering(call.steps)[:most], in_float64=True)
+        self._note_passed(untested, in_float64=True)
 
     def _untested(
         self, subject: Subject, calls: Sequence[ModuleCall], variant: Variant, in_float64: bool
@@ -115,7 +117,7 @@ class ExpertTests:
 
 
 def separating(steps: int) -> Bools:
-    """(perturbations, steps). No step's perturbations are all among another's."""
+    """(perturbations, steps). For any steps a and b, some perturbation changes a and not b."""
     number = next(n for n in count(2) if comb(n, n // 2) >= steps)
     chosen = np.zeros((number, steps), bool)
     for step, half in enumerate(islice(combinations(range(number), number // 2), steps)):
@@ -168,8 +170,8 @@ def _behaviour(subject: Subject, call: ModuleCall, variant: Variant, in_float64:
         if draws:
             return None
         seen += [hash(to_numpy(output).tobytes()) for output in outputs]
-    held = Snapshot(call.module.modules()).summary(tensors=False)
-    return [(name, value) for name, value in held if name != "training"], seen
+    held = held_by(call.module, tensors=False)
+    return {path: value for path, value in held.items() if path[-1] != "training"}, seen
 
 
 def _check_router(
@@ -186,8 +188,11 @@ def _check_router(
         leading = arguments[place].shape[: step_axes(arguments[place], call.steps)]
         tracer.label(arguments[place], *[FIRST_INPUT + steps.reshape(leading)] * 2)
     args, kwargs = call.rebuild(arguments)
-    with suppress(Abstain, Exception), subject.running(variant, 0):
-        tracer.run(partial(call.module.forward, *args, **kwargs), call.module.modules())
+    try:
+        with suppress(Abstain), subject.running(variant, 0):
+            tracer.run(partial(call.module.forward, *args, **kwargs), call.module.modules())
+    except Exception as error:
+        raise Mixes(call, f"{describe_error(error)} when its router was traced") from error
     for ends in tracer.selections:
         if ends[0].size == call.steps and (ends[1] >= FIRST_INPUT).all():
             read = np.stack(ends).reshape(2, -1).clip(max=FIRST_INPUT + steps[-1]) - FIRST_INPUT
@@ -245,7 +250,7 @@ def _precision(output: Tensor, variant: Variant) -> str:
 
 
 def _numbers_kept(call: ModuleCall) -> object:
-    return call.keeps_a_number and Snapshot(call.module.modules()).summary(tensors=False)
+    return call.keeps_a_number and held_by(call.module, tensors=False)
 
 
 def _movement(before: Tensor, after: Tensor) -> Array:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from maskspec.runtime.counters import Counter
 from maskspec.runtime.variants import Variant
 from maskspec.runtime.weights import JITTERED, JITTERED_BACK, PEAKED, WeightChange, scaled
 from maskspec_spec.tolerance import SCALES
+
+Batches = Literal["the same", "other values", "other draws", "one value", "each id", "outliers"]
 
 
 @dataclass(frozen=True)
@@ -15,17 +18,21 @@ class FollowUp:
     float64: bool = False
     """And without dropout."""
     earlier_calls: int = 0
-    """Only for a model whose state moves."""
-    batches: Literal["the same", "other values", "other draws", "one value", "each id"] = "the same"
+    counters: tuple[Counter, ...] = ()
+    mode: Variant | None = None
+    """The usual variant of another mode than the task's own."""
+    batches: Batches = "the same"
     """ "other draws" is only for a model that draws random numbers."""
     count: int = 1
     """Of batches."""
     at: Literal["every length", "the shortest length"] = "every length"
 
     def of(self, variant: Variant) -> Variant:
+        variant = self.mode or variant
         dropout = "off" if self.float64 else variant.dropout
-        changed = replace(variant, float64=self.float64, earlier_calls=self.earlier_calls)
-        return replace(changed, dropout=dropout).with_weights(*self.weights)
+        changed = replace(variant, float64=self.float64, dropout=dropout)
+        changed = replace(changed, earlier_calls=self.earlier_calls, counters=self.counters)
+        return changed.with_weights(*self.weights)
 
 
 _SHORTEST: Literal["the shortest length"] = "the shortest length"
@@ -51,8 +58,12 @@ FOLLOW_UPS = (
     FollowUp("one", (JITTERED,), batches="other draws", count=32, at=_SHORTEST),
     # Python may branch on one id, which chance would seldom draw in the right place.
     FollowUp("one", (JITTERED,), batches="each id", count=512, at=_SHORTEST),
-    *(
-        FollowUp("likeliest", (JITTERED,), earlier_calls=calls, at=_SHORTEST)
-        for calls in (1, 2, 3, 1000, 1_000_000)
-    ),
+    # Or on a size that ordinary values never reach.
+    FollowUp("one", (JITTERED,), batches="outliers", count=32, at=_SHORTEST),
 )
+
+AFTER_CALLS = [
+    FollowUp("likeliest", (JITTERED,), earlier_calls=calls, at=_SHORTEST)
+    for calls in (1, 2, 3, 1000, 1_000_000)
+]
+"""For a model whose state moves."""

@@ -20,15 +20,22 @@ from maskspec.leakage.cuts import (
 )
 from maskspec.leakage.experiments import Experimenter, Setting, optional_part, with_scale_found
 from maskspec.leakage.follow_ups import AS_IT_IS, FollowUp
+from maskspec.leakage.history import History
 from maskspec.leakage.proving import Prover
 from maskspec.leakage.subject import Subject
 from maskspec.runtime.variants import Variant
 from maskspec.runtime.weights import JITTERED, JITTERED_BACK
+from maskspec_spec.batch import Batch
 from maskspec_spec.dependency import Dependency
 from maskspec_spec.law import Law, NoEvidence, Unsure, Violation
 from maskspec_spec.models import Experiment, ModelCase
-from maskspec_strategies.model_cases import LONG, each_id
+from maskspec_strategies.model_cases import LONG, each_id, each_outlier
 from maskspec_strategies.picking import Edge
+
+_NO_ROOM = (
+    "there is no proof, and no memory for a copy of the weights, so a leak that their present "
+    "values hide could not show: audit a smaller model of the same code"
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class Task:
     variant: Variant
     proves: bool = False
     perturbs: bool = False
-    """Once for each law, even where there is a proof, since a trace runs other kernels."""
+    """Whether each law gets one experiment beside its proof. A trace may run other kernels."""
     compared: Collection[str] = ()
     """The laws whose experiments on calls of other shapes or orders are made."""
     follow_ups: Sequence[FollowUp] = ()
@@ -55,18 +62,22 @@ class Judge:
     """Is called for each task in turn, and then asked for its `last_findings`."""
 
     subject: Subject
+    history: History | None = None
+    """Without it, state that moves is not followed."""
     proofs: list[Proof] = field(default_factory=list)
     experimenter: Experimenter = field(default_factory=Experimenter)
     _followed_up: dict[Hashable, set[int]] = field(default_factory=lambda: defaultdict(set))
     """For each follow-up and the calls that share it, the columns that it has been made for."""
-    _unmoved: dict[str, Finding | None] = field(default_factory=dict)
-    """For a law that something must move, a case in which nothing did. None once it is settled."""
+    _unmoved: dict[tuple[str, str], Finding | None] = field(default_factory=dict)
+    """By mode, for a law that needs some output to move: its first failure, or None if one did."""
     _has_failed: bool = False
 
     def __post_init__(self) -> None:
         self._prover = Prover(self.subject)
 
     def __call__(self, task: Task, laws: Sequence[Law[Any]]) -> Iterator[Finding]:
+        if task.variant.earlier_length and not (self.history and self.history.is_ever_changed):
+            return
         calls, allowed, applying = Calls(self.subject, task.case.seed), dict[str, Dependency](), []
         for law in laws:
             try:
@@ -79,12 +90,16 @@ class Judge:
             try:
                 proofs, doubt = self._prover.proofs(calls, task.case, task.variant, allowed)
             except Violation as refusal:
-                if part := optional_part(task.variant):
-                    note = f"no evidence from {part}: the model {refusal}"
-                    self.experimenter.untried.setdefault(part, note)
-                if part or task.is_optional:
+                if part := optional_part(task.variant, task.case.batch, task.is_optional):
+                    self.experimenter.note(part, f"no evidence from {part}: the model {refusal}")
                     return
                 proofs, doubt = self._prover.none(task.case, task.variant, allowed, f"it {refusal}")
+            batch, changed = task.case.batch, calls.changed_state
+            if moving := self.history and self.history.moving_state(batch, task.variant, changed):
+                why = f"each call may change its {moving.name}, so a later one may differ"
+                proofs, doubt = self._prover.none(task.case, task.variant, allowed, why)
+                if not task.variant.compiled:
+                    task = replace(task, follow_ups=[*task.follow_ups, *moving.follow_ups])
             if doubt:  # It stands unless an experiment fails the law.
                 doubted = [law.id for law in applying if law.by_cuts and law.id in proofs]
                 yield from (Finding(law_id, "unsure", doubt) for law_id in doubted or proofs)
@@ -109,7 +124,10 @@ class Judge:
     ) -> Iterator[Finding]:
         case, earlier = task.case, [each for each in self.proofs if each.law == law.id]
         if law.needs_one_case:
-            yield from self._movement(calls, task, law) if task.perturbs else ()
+            # The first step of a row, or of a document, shows nothing about a lag.
+            is_plain = case.batch.is_plain or case.scored is not None
+            if task.perturbs and is_plain and not task.is_optional:
+                yield from self._movement(calls, task, law)
             return
         traces = [proof] if proof else earlier
         is_traced = bool(traces) and not any(each.open_columns for each in traces)
@@ -121,15 +139,18 @@ class Judge:
         experiments = partial(self._experiments, calls, law, case, setting)
         if task.perturbs and allowed:
             yield from islice(experiments(random_cuts(case, 1), _is_a_perturbation), 1)
-        # What is only sampled is also tried as a whole, where that costs little.
+        # A proof that bypassed a module is checked on the whole model too, if the batch is short.
         is_sampled = bool(proof and proof.sampled) and case.batch.length <= SMALL
         if proof and allowed and (proof.open_columns or is_sampled):
             real = real_columns(case)
             columns = [column for column in proof.open_columns or real if column in real]
-            for follow_up in task.follow_ups if columns else ():
-                yield from self._follow_up(calls, task, law, setting, follow_up, columns)
+            if columns:
+                for follow_up in task.follow_ups:
+                    yield from self._follow_up(calls, task, law, setting, follow_up, columns)
+            if proof.open_columns and self.subject.isolation.shares_weights:
+                yield Finding(law.id, "unsure", _NO_ROOM)
         if law.id in task.compared:
-            yield from experiments([0], lambda experiment: bool(experiment.change))
+            yield from experiments([0], lambda experiment: not experiment.is_perturbation)
 
     def _follow_up(
         self,
@@ -152,7 +173,7 @@ class Judge:
                 variant = with_scale_found(self.subject, case, follow_up.of(task.variant))
             except NoEvidence:
                 return
-            own_calls = calls if case is task.case else Calls(self.subject, case.seed)
+            own_calls = calls if case.seed == calls.seed else Calls(self.subject, case.seed)
             is_optional = setting.is_optional or case is not task.case
             changed = replace(setting, variant=variant, is_optional=is_optional)
             cuts: list[Cut] = [choices["column"]] if "column" in choices else [0]
@@ -168,7 +189,8 @@ class Judge:
                 )
             if law.by_cuts and follow_up.cuts == "every" and len(columns) > SMALL:
                 unswept = self._not_ruled_out(own_calls, law, case, changed, new)
-                # Once a law has failed, rows may be mixed, and a cut in each would settle little.
+                # A cut in each row saves calls only if rows are independent, which is in doubt
+                # once any law has failed.
                 in_each_row = not (case.batch.has_pads or self._has_failed)
                 yield from experiments(every_cut(case, unswept, in_each_row), _is_a_perturbation)
 
@@ -186,18 +208,21 @@ class Judge:
         return [column for column in columns if column in proof.open_columns]
 
     def _movement(self, calls: Calls, task: Task, law: Law[Any]) -> Iterator[Finding]:
-        """One experiment in which something moves settles such a law."""
+        """One experiment in which something moves settles such a law for its mode."""
         jittered = task.variant.with_weights(JITTERED), task.variant.with_weights(JITTERED_BACK)
         cuts = [*random_cuts(task.case, SMALL), *real_columns(task.case)[-1:]]
-        for variant in (task.variant, *jittered) if self._unmoved.get(law.id, True) else ():
+        key = law.id, task.variant.mode
+        if key in self._unmoved and self._unmoved[key] is None:
+            return
+        for variant in (task.variant, *jittered):
             setting = Setting(variant, is_optional=task.is_optional)
             for found in self._experiments(calls, law, task.case, setting, cuts, lambda _: True):
                 if found.status == "failed":
-                    self._unmoved.setdefault(law.id, found)
+                    self._unmoved.setdefault(key, found)
                     continue
                 yield found
                 if found.status != "skipped":
-                    self._unmoved[law.id] = None
+                    self._unmoved[key] = None
                     return
 
     def _experiments(
@@ -218,12 +243,12 @@ class Judge:
                     yield found
                     if found.status == "unsure" and experiment.needs_align:
                         is_ambiguous = True
-                    elif found.status == "unsure" and not experiment.change:
+                    elif found.status == "unsure" and experiment.is_perturbation:
                         return
 
 
 def _is_a_perturbation(experiment: Experiment) -> bool:
-    return not experiment.change
+    return experiment.is_perturbation
 
 
 def _until_settled(law: Law[Any], findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -239,8 +264,6 @@ def _until_settled(law: Law[Any], findings: Iterable[Finding]) -> Iterator[Findi
 def _applies(follow_up: FollowUp, task: Task, subject: Subject) -> bool:
     if follow_up.at == "the shortest length" and not task.is_shortest:
         return False
-    if follow_up.earlier_calls and not subject.moving_state:
-        return False
     is_scaled = follow_up.of(task.variant).is_scaled
     if is_scaled and not subject.isolation.stand_ins:
         return False
@@ -248,10 +271,11 @@ def _applies(follow_up: FollowUp, task: Task, subject: Subject) -> bool:
 
 
 def _sharing(task: Task, follow_up: FollowUp, is_traced: bool) -> Hashable:
-    """Calls that agree in this share one follow-up. The longer they are, the more of them do."""
+    """A follow-up is made once for each value of this key, which is coarser for long calls."""
     case, variant = task.case, task.variant
     batch = case.batch
-    shared = variant.mode, variant.compiled, batch.length, case.is_example, case.displaced.any()
+    path = variant.mode, variant.compiled, variant.earlier_length
+    shared = path, batch.length, case.is_example, case.displaced.any()
     if follow_up.batches != "the same" or is_traced or batch.length >= LONG:
         return shared
     layout = batch.has_pads, batch.segment_ids.any()
@@ -277,10 +301,17 @@ def _batches(
     ]
     if follow_up.batches == "each id":
         changes = islice(each_id(case, columns if law.by_cuts else []), follow_up.count)
+    elif follow_up.batches == "outliers":
+        changes = islice(each_outlier(case, columns[0] if law.by_cuts else 0), follow_up.count)
     elif follow_up.batches == "other draws":
         try:
             output = calls.first(case.batch, task.variant)
         except Violation:
             return
         changes = changes if output.torch_draws or output.other_draws else []
-    yield from ((choices, task.with_choices(choices)) for choices in changes)
+    # Those that differ only in what they redraw share one batch, and so their first call.
+    shared: dict[Hashable, Batch] = {}
+    for choices in changes:
+        other = task.with_choices(choices)
+        batch = shared.setdefault((other.seed, len(other.batch.valid)), other.batch)
+        yield choices, replace(other, batch=batch)

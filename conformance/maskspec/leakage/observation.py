@@ -28,7 +28,7 @@ _SCORE_PRODUCTS = ("matmul", "__matmul__", "bmm", "baddbmm", "einsum")
 @dataclass
 class Observation:
     in_float64: bool = False
-    """What is first made in torch's default dtype is then made again, and does not count."""
+    """Forced float64 makes each new tensor twice, and the first, in float32, is not counted."""
     coarsest: str = "float64"
     """The least exact format in which a number was rounded."""
     draws: list[object] = field(default_factory=list)
@@ -39,6 +39,8 @@ class Observation:
     """Whether it sorts or selects by value, as a router does."""
     compared: list[int] = field(default_factory=list)
     """The constants that whole numbers were compared with."""
+    thresholds: list[float] = field(default_factory=list)
+    """Those that real numbers were compared with."""
     compiled: bool = False
 
     def record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -59,8 +61,11 @@ class Observation:
             "_unique2",
         ):
             self.is_routed = True
-        for side in args[:2] if name in _COMPARISONS else ():
-            self.compared += [n + offset for n in _constants(side) for offset in _COMPARISONS[name]]
+        if name in _COMPARISONS:
+            constants = [n for side in args[:2] for n in _constants(side)]
+            self.compared += [n + offset for n in constants for offset in _COMPARISONS[name]]
+            if _holds_floats(args[0]) and isinstance(args[1], int | float):
+                self.thresholds.append(args[1])
         if self.in_float64 and (name == "lift_fresh" or not any(map(_holds_floats, args))):
             return result
         for output in result if isinstance(result, tuple | list) else [result]:

@@ -1,4 +1,4 @@
-"""From traced calls to proofs, going round the modules that a trace cannot follow."""
+"""From traced calls to proofs, bypassing the modules that a trace cannot follow."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -45,13 +45,13 @@ class Prover:
         One trace serves all the laws. If that leaves columns open, each law gets its own, to tell
         whose they are. Raises Violation if the model refuses the call, with or without a trace.
         """
-        trace = partial(self._round_experts, calls, case, variant, at_these_values=False)
+        trace = partial(self._bypassing_experts, calls, case, variant, at_these_values=False)
         try:
             found = dict.fromkeys(allowed, trace(reduce(and_, allowed.values())))
             if len(allowed) > 1 and any(each.open_columns for each in found.values()):
                 found = {law_id: trace(dependency) for law_id, dependency in allowed.items()}
         except Abstain as why:
-            calls.first(case.batch, variant)
+            calls.first(case.batch, variant, notes_state=True)
             return self.none(case, variant, allowed, str(why), getattr(why, "moved", ()))
         return {
             law_id: _proof(law_id, case, variant, traced) for law_id, traced in found.items()
@@ -77,14 +77,14 @@ class Prover:
         """For this batch, these weights and these draws, as a sweep would be."""
         [(law_id, dependency)] = allowed.items()
         try:
-            traced = self._round_experts(calls, case, variant, dependency, at_these_values=True)
+            traced = self._bypassing_experts(calls, case, variant, dependency, at_these_values=True)
         except (Abstain, Violation):
             return None
         if traced.draws:  # One draw shows too little of a module that is only sampled.
             return None
-        return replace(_proof(law_id, case, variant.unaltered, traced), is_for_all_values=False)
+        return replace(_proof(law_id, case, variant, traced), is_for_all_values=False)
 
-    def _round_experts(
+    def _bypassing_experts(
         self,
         calls: Calls,
         case: ModelCase,
@@ -93,9 +93,9 @@ class Prover:
         *,
         at_these_values: bool,
     ) -> Traced:
-        """Where the trace gives up inside a module, try again round it, and then round its parents.
+        """Where the trace gives up inside a module, bypass that module, or else its parents.
 
-        Each attempt goes round one more kind of module or rules one out, so there are only so many.
+        Each attempt bypasses one more kind of module or rules one out, so there are only so many.
         """
         first_reason: Abstain | None = None
         while True:
@@ -115,10 +115,10 @@ class Prover:
                     if first_reason and not isinstance(first_reason, Mixes):
                         why.args, first_reason = (f"{first_reason}, and {why}",), why
                 first_reason = first_reason or why
-                if not self._go_round_another(why):
+                if not self._bypass_another(why):
                     raise first_reason from None
 
-    def _go_round_another(self, why: Abstain) -> bool:
+    def _bypass_another(self, why: Abstain) -> bool:
         modules, roots = self.subject.isolation.modules, self.subject.isolation.roots
         candidates = why.inside
         if isinstance(why, Mixes):
@@ -139,5 +139,5 @@ def _proof(law_id: str, case: ModelCase, variant: Variant, traced: Traced) -> Pr
 
 
 def _is_block(module: nn.Module) -> bool:
-    """Containers are never called, and one Sequential says nothing of another."""
+    """Modules are bypassed by class, and two containers of one class may hold anything."""
     return type(module) not in (nn.ModuleList, nn.ModuleDict, nn.Sequential)

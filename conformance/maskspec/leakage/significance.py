@@ -35,6 +35,14 @@ class RouteChanged(Unsure):
     """A step has gone to another expert, and rounding cannot be ruled in or out as the cause."""
 
 
+class DrawsDiffer(NoEvidence):
+    """Calls of other shapes draw other random numbers."""
+
+
+class NearTie(NoEvidence):
+    """Rounding has sent a step to another expert."""
+
+
 class WithinRounding(Exception):
     """A perturbation moved what it must not, though by no more than rounding may."""
 
@@ -106,7 +114,7 @@ def fault_in(
     if gap.unreadable:
         return _on_nan(calls, first, second, gap)
     # A right model mostly repeats its outputs to the last bit under a perturbation.
-    if gap.size and not (experiment.change or is_traced):
+    if gap.size and experiment.is_perturbation and not is_traced:
         raise WithinRounding(gap, dtype)
     return None
 
@@ -126,7 +134,8 @@ def _draws_may_explain(
         other_seed = subject.call(experiment.first, gap.variant, calls.seed + 1)
         floor = floor_for(first.dtypes[gap.path], experiment)
         is_fixed = calls.difference(first, other_seed, experiment) <= floor
-        require(is_fixed, "it draws random numbers, so calls of other shapes do not compare")
+        if not is_fixed:
+            raise DrawsDiffer("it draws random numbers, so calls of other shapes do not compare")
         return False
     if seen.draws_follow_input and gap.variant.dropout != "steady":
         return True
@@ -138,14 +147,15 @@ def _draws_may_explain(
 def _noise(calls: Calls, first: Output, second: Output, gap: Gap, dtype: str) -> float:
     """How far the judged outputs move when every weight moves by one rounding step."""
     experiment, subject = gap.experiment, calls.subject
+    if gap.variant.is_scaled or experiment.outlier > 1:
+        for batch in (experiment.first, experiment.second):
+            if not largest_score(subject, batch, gap.variant, calls.seed) < tolerance.LARGEST_SCORE:
+                raise NoEvidence("its scores grow past any trained model's")
     if not subject.isolation.stand_ins or not epsilon(dtype):
         return tolerance.assumed_noise(dtype)
-    for batch in (experiment.first, experiment.second) if gap.variant.is_scaled else ():
-        if not largest_score(subject, batch, gap.variant, calls.seed) < tolerance.LARGEST_SCORE:
-            raise NoEvidence("its scores grow past any trained model's")
     variant = gap.variant.with_weights(nudged(dtype, tables_too=bool(experiment.change)))
     noise = calls.difference(first, calls.run(experiment.first, variant), experiment)
-    if not experiment.change:  # Outliers among the new values bring their own rounding.
+    if experiment.is_perturbation:  # Outliers among the new values bring their own rounding.
         of_second = calls.difference(second, calls.run(experiment.second, variant), experiment)
         noise = max(noise, of_second)
     return min(noise, tolerance.largest_noise(dtype, peaked=gap.variant.is_scaled))
@@ -157,7 +167,7 @@ def _gap_in(calls: Calls, experiment: Experiment, variant: Variant) -> Gap:
 
 
 def _survives_shaking(calls: Calls, gap: Gap, dtype: str) -> bool:
-    """Whether one and the same step moves under slightly other weights too, as no tie's does."""
+    """Whether the same step moves under slightly other weights too, which rules out a near tie."""
     if dtype == "float64" or not calls.subject.isolation.stand_ins:
         return True
     moved = np.asarray(gap.by_step) > gap.threshold
@@ -169,9 +179,9 @@ def _survives_shaking(calls: Calls, gap: Gap, dtype: str) -> bool:
     return True
 
 
-def _on_a_changed_route(calls: Calls, gap: Gap, is_traced: bool) -> Gap | None:
+def _on_a_changed_route(calls: Calls, gap: Gap, is_traced: bool) -> Gap:
     """Rounding may have tipped a router's near tie, or a leak may. float64 has no such ties."""
-    if not (gap.experiment.change or is_traced or twins_agree(calls, gap)):
+    if gap.experiment.is_perturbation and not (is_traced or twins_agree(calls, gap)):
         return gap
     try:
         wide = _gap_in(calls, gap.experiment, replace(gap.variant, float64=True))
@@ -180,7 +190,24 @@ def _on_a_changed_route(calls: Calls, gap: Gap, is_traced: bool) -> Gap | None:
             f"a step changes its route, and an output by {gap.size:.1e} of its size; only float64 "
             f"could tell a near tie from a fault, and in float64 the model {refusal}"
         ) from refusal
-    return gap if wide.size > tolerance.rounding_floor("float32", reshaped=True) else None
+    if wide.size > tolerance.rounding_floor("float32", reshaped=True):
+        return gap
+    raise NearTie(
+        f"an output moved by {gap.size:.1e} of its size, but neither under slightly other weights "
+        "nor in float64, so a near tie in a router is taken to have tipped"
+    )
+
+
+def is_exact_without_its_condition(calls: Calls, gap: Gap) -> bool:
+    """Whether nothing moves at all without autocast, and no router could be what moves with it."""
+    if gap.variant.float64:
+        return False
+    try:
+        if _gap_in(calls, gap.experiment, replace(gap.variant, condition=None)).size:
+            return False
+    except (Violation, NoEvidence):
+        return False
+    return not observed(calls.subject, gap.experiment.first, gap.variant, calls.seed).is_routed
 
 
 def twins_agree(calls: Calls, gap: Gap) -> bool:

@@ -16,6 +16,7 @@ from maskspec.core.mask_names import PADDING_MASKS
 from maskspec.core.targets import describe_error
 from maskspec.leakage.outputs import Output, OutputLayout, arrays_in, as_tensor, untrimmed
 from maskspec.reporting import progress
+from maskspec.runtime.counters import moved_on
 from maskspec.runtime.devices import has_float64
 from maskspec.runtime.isolation import Isolation
 from maskspec.runtime.modules import set_training
@@ -25,7 +26,7 @@ from maskspec.runtime.randomness import (
     global_generators,
     reseed,
 )
-from maskspec.runtime.snapshot import Snapshot
+from maskspec.runtime.state import Place, places_in
 from maskspec.runtime.variants import Variant
 from maskspec_spec.batch import Batch
 from maskspec_spec.errors import SetupError
@@ -34,7 +35,7 @@ from maskspec_spec.law import Violation
 from maskspec_spec.models import Experiment
 from maskspec_spec.oracle import position_ids
 from maskspec_spec.streams import TIME
-from maskspec_strategies.model_cases import with_other_values
+from maskspec_strategies.model_cases import plain_batch, with_other_values
 
 Arguments = Mapping[str, Any]
 Run = Callable[[Arguments], dict[str, Any]]
@@ -44,6 +45,10 @@ Through = Callable[[Run, Arguments], dict[str, Any]]
 
 _REAL_EARLIER_CALLS = 3
 """For further ones, counters are only moved on."""
+
+
+def directly(run: Run, inputs: Arguments) -> dict[str, Any]:
+    return run(inputs)
 
 
 def within(context: AbstractContextManager[object]) -> Through:
@@ -66,8 +71,6 @@ class Subject:
     arrays: Arrays = "torch"
     layout: OutputLayout = field(default_factory=OutputLayout)
     fewest_rows: int = 1
-    moving_state: str = ""
-    """The name of anything in its modules that each call moves on, such as a counter."""
     before_call: Callable[[str, int], None] = field(default=progress.announce)
 
     def call(
@@ -78,7 +81,7 @@ class Subject:
         *,
         pieces: Experiment | None = None,
         fresh: bool = True,
-        through: Through = lambda run, inputs: run(inputs),
+        through: Through = directly,
     ) -> Output:
         """Raises Violation if the model gives no usable output.
 
@@ -86,11 +89,14 @@ class Subject:
         """
         self.before_call(f"a call of length {batch.length} ({variant})", batch.length)
         if fresh:
-            self.make_ready(variant)
-            self._make_earlier_calls(batch, variant)
+            self.prepare(batch, variant)
         inputs = self.inputs(batch, variant)
         given = {name: to_numpy(value) for name, value in inputs.items()}
-        with self.running(variant, seed) as draws:
+        counted = self.state() if fresh and variant.counters else []
+        with (
+            moved_on(counted, variant.counters, variant.earlier_calls),
+            self.running(variant, seed) as draws,
+        ):
             run = partial(self._stepped, pieces) if pieces else partial(self._whole, batch)
             arrays = through(run, inputs)
         judged, width = self.judged(arrays, batch), len(self.interface.output_steps(batch.length))
@@ -122,6 +128,23 @@ class Subject:
             inputs[name] = native(values, self.arrays, dtype, str(like.device))
         return inputs
 
+    def state(self) -> list[Place]:
+        """Wherever it can be seen to keep a value between calls."""
+        return places_in(self.isolation.modules, [self.fn])
+
+    def prepare(self, batch: Batch, variant: Variant) -> None:
+        """Make the modules ready, and then the variant's earlier calls.
+
+        Their values do not depend on this batch's, so that only its own leaks can show.
+        """
+        self.make_ready(variant)
+        for number in range(min(variant.earlier_calls, _REAL_EARLIER_CALLS)):
+            other = with_other_values(self.interface, batch, number)
+            self.call(other, variant, number, fresh=False)
+        if variant.earlier_length:
+            other = plain_batch(self.interface, self.fewest_rows, variant.earlier_length, 0)
+            self.call(other, variant, 0, fresh=False)
+
     def make_ready(self, variant: Variant) -> None:
         """Put the modules in the state that every call in this variant starts from."""
         isolation, is_frozen = self.isolation, variant.gradients == "frozen"
@@ -132,13 +155,15 @@ class Subject:
             return
         try:
             with isolation.making_ready(state, variant.float64):
-                for root in isolation.roots if variant.mode != "as_found" else ():
-                    set_training(root, variant.mode == "train")
+                if variant.mode != "as_found":
+                    for root in isolation.roots:
+                        set_training(root, variant.mode == "train")
                 for change in variant.weights:
                     change.apply(isolation)
-                for weight in isolation.weights if is_frozen else ():
-                    if type(weight) is torch.nn.Parameter:  # Other kinds have no stand-in.
-                        weight.requires_grad_(False)
+                if is_frozen:
+                    for weight in isolation.weights:
+                        if type(weight) is torch.nn.Parameter:  # Other kinds have no stand-in.
+                            weight.requires_grad_(False)
         except (MemoryError, torch.cuda.OutOfMemoryError) as error:
             raise Violation(f"does not fit in memory: {error}") from error
 
@@ -173,17 +198,6 @@ class Subject:
         """As (B, columns, features)."""
         is_one_column = self.interface.pooled or values.ndim < 2
         return values.reshape(len(values), 1 if is_one_column else values.shape[1], -1)
-
-    def _make_earlier_calls(self, batch: Batch, variant: Variant) -> None:
-        """On values that do not depend on this batch's, so that only its own leaks can show."""
-        real = min(variant.earlier_calls, _REAL_EARLIER_CALLS)
-        for number in range(real):
-            before = Snapshot(self.isolation.modules).with_scalars()
-            self.call(
-                with_other_values(self.interface, batch, number), variant, number, fresh=False
-            )
-        if variant.earlier_calls > real:
-            Snapshot(self.isolation.modules).move_counters_on(before, variant.earlier_calls - real)
 
     def _streams(self, inputs: Arguments) -> dict[str, Any]:
         interface = self.interface

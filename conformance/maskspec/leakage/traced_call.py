@@ -85,17 +85,18 @@ def traced_call(
 ) -> Traced:
     """Find the columns that may read what is not `allowed`, or another row. Raises Abstain."""
     subject = calls.subject
-    _check_traceable(subject, variant, allowed, at_these_values)
+    _check_traceable(subject, variant, allowed)
     real = torch.from_numpy(case.real)  # Under a stride this calls the model, so it comes first.
     labels = _Labels(subject, case, allowed, bypassed)
     top = int(labels.column_zero.max()) + allowed.width
     tracer = labels.tracer = Tracer(top, memo, at_these_values=at_these_values)
-    call = partial(subject.call, case.batch, variant, case.seed, through=labels.traced)
+    call = partial(subject.call, case.batch, variant, case.seed)
     try:
-        output, is_open = call(), labels.is_open & case.real
+        output = call(through=calls.noting_state(labels.traced))
+        is_open = labels.is_open & case.real
         bypassed_calls = tracer.bypassed_calls[:]
         if not (at_these_values or is_open.any()) and tracer.shadows.forbid_what_is_kept():
-            call(fresh=False)
+            call(through=labels.traced, fresh=False)
             if (labels.is_open & case.real).any():
                 raise Abstain("it keeps values of one call's input, and the next call reads them")
     except Violation as refusal:
@@ -112,20 +113,16 @@ def traced_call(
     return Traced(tuple(np.flatnonzero(is_open.any(axis=0)).tolist()), bypassed_calls)
 
 
-def _check_traceable(
-    subject: Subject, variant: Variant, allowed: Dependency, at_these_values: bool
-) -> None:
+def _check_traceable(subject: Subject, variant: Variant, allowed: Dependency) -> None:
     if subject.arrays != "torch":
         raise Abstain(f"a function of {subject.arrays} arrays allows only experiments")
-    if subject.moving_state and not at_these_values:
-        raise Abstain(f"each call changes its {subject.moving_state}, so a later one may differ")
     if variant.compiled:
         raise Abstain("compiled code cannot be traced")
     if subject.interface.clock:
         raise Abstain("which steps are one event depends on the clock's values")
     if allowed.gaps:
         raise Abstain(
-            f"the outputs that may read a step of {min(allowed.gaps)} are no unbroken range"
+            f"the rule of {min(allowed.gaps)} leaves gaps among the outputs that read a step"
         )
 
 

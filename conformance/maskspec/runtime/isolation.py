@@ -24,12 +24,15 @@ class Isolation:
         self.found_training: dict[nn.Module, bool] = {}
         self.stand_ins: list[tuple[Tensor, torch.dtype]] = []
         """Each copy that may be changed, with the dtype of the user's tensor."""
+        self.shares_weights = False
+        """Whether some weights had no room for a copy, and so cannot be changed."""
         self.state: object = None
         """What the modules were last made ready for."""
         self._found: list[Snapshot] = []
         self._ready = Snapshot(())
         self._saved: list[tuple[Tensor, Tensor]] = []
         self._weights: list[tuple[Tensor, int]] = []
+        self._scalars: list[tuple[Tensor, Tensor]] = []
         self._copies: dict[object, Tensor] = {}
         """The memory behind the stand-ins, which is filled anew for each variant."""
         self._is_widened = False
@@ -89,7 +92,7 @@ class Isolation:
         for snapshot in reversed(self._found):
             snapshot.restore()
         self.state, self._ready = None, Snapshot(())
-        self.stand_ins, self._saved, self._weights = [], [], []
+        self.stand_ins, self._saved, self._weights, self._scalars = [], [], [], []
 
     @contextmanager
     def making_ready(self, state: object, float64: bool) -> Iterator[None]:
@@ -104,6 +107,8 @@ class Isolation:
         for tensor, _ in self.stand_ins:
             if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
                 self._weights.append((tensor, write_count(tensor)))
+                if tensor.numel() == 1:  # A counter's writes to `.data` are not counted.
+                    self._scalars.append((tensor, tensor.detach().clone()))
             else:
                 self._saved.append((tensor, tensor.clone()))
 
@@ -113,6 +118,8 @@ class Isolation:
         if resized or any(write_count(tensor) != count for tensor, count in self._weights):
             return False
         self._ready.restore()
+        for tensor, saved in self._scalars:
+            tensor.data.copy_(saved)
         for tensor, saved in self._saved:
             if not torch.equal(tensor.detach_(), saved):
                 unexpanded = tuple(slice(None if stride else 1) for stride in tensor.stride())
@@ -130,7 +137,7 @@ class Isolation:
         weights = self.weights
         needed = sum(w.numel() * (8 if float64 else w.element_size()) for w in weights)
         held = sum(copy.nbytes for copy in self._copies.values())
-        fits = not weights or needed < 0.7 * (free_bytes(weights[0].device) + held)
+        fits = needed <= held or needed < 0.7 * (free_bytes(weights[0].device) + held)
         if float64 and not fits:
             raise MemoryError(f"a copy of its weights needs {needed / 2**30:.1f} GiB")
         storages: dict[object, Tensor] = {}
@@ -160,7 +167,10 @@ class Isolation:
                 vars(new.requires_grad_(tensor.requires_grad and tensor.is_leaf)).update(
                     vars(tensor)
                 )
-                self.stand_ins += [] if shared else [(new, tensor.dtype)]
+                if shared:
+                    self.shares_weights = True
+                else:
+                    self.stand_ins.append((new, tensor.dtype))
             return made[id(tensor)]
 
         for snapshot in snapshots:

@@ -4,20 +4,20 @@ import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import islice
 from operator import is_
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from maskspec.runtime.randomness import is_generator, set_state, state_of
 
 _DEPTH = 8
-_MOST_ITEMS = 10_000
+MOST_ITEMS = 10_000
 """A longer container, such as a vocabulary, is restored whole. Only so many items are opened."""
 _SHORT = 400
 _LARGEST_ARRAY = 2**20
@@ -35,9 +35,9 @@ class Snapshot:
         self._sequences: list[tuple[Any, list[Any]]] = []
         self._scripted: list[tuple[Any, dict[str, Any]]] = []
         self._arrays: list[tuple[Any, Any]] = []
+        self._slots: list[tuple[Any, dict[str, Any]]] = []
         self.generators: dict[Any, Any] = {}
         self._seen: set[int] = set()
-        self._scalars: dict[int, float] = {}
         for module in modules:
             if isinstance(module, ScriptModule):  # Its state lives in C++, behind setattr.
                 held = (
@@ -66,12 +66,13 @@ class Snapshot:
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and value.size <= _LARGEST_ARRAY:
                 self._arrays.append((value, value.copy()))
-        elif _is_plain_object(value):
-            inside = [vars(value)]
+        elif is_plain_object(value):
+            self._slots.append((value, slots := slots_of(value)))
+            inside = [getattr(value, "__dict__", None), *slots.values()]
         else:
             return
         self._seen.add(id(value))
-        for part in islice(inside, _MOST_ITEMS) if inside else ():
+        for part in islice(inside, MOST_ITEMS) if inside else ():
             self._keep(part, depth - 1)
 
     def restore(self) -> None:
@@ -79,6 +80,10 @@ class Snapshot:
             set_state(generator, state)
         for array, values in self._arrays:
             np.copyto(array, values)
+        for holder, slots in self._slots:
+            for name, value in slots.items():
+                if getattr(holder, name, None) is not value:
+                    object.__setattr__(holder, name, value)
         for mapping, saved in self._mappings:
             if not mapping and not saved:  # As most of a module's hooks are.
                 continue
@@ -125,53 +130,24 @@ class Snapshot:
                 values += value.tolist()
         return [value for value in values if type(value) is int]
 
-    def move_counters_on(self, earlier: "Snapshot", calls: int) -> None:
-        """Each number that has changed since `earlier` changes as much again, `calls` times."""
-        before = {id(live): saved for live, saved in earlier._mappings}
-        for live, saved in self._mappings:
-            for name, value in saved.items():
-                old = before.get(id(live), {}).get(name)
-                if type(value) in (int, float) and type(old) in (int, float):
-                    live[name] = value + calls * (value - old)
-                elif (
-                    isinstance(value, Tensor) and id(old) in earlier._scalars and value.numel() == 1
-                ):
-                    value.data += calls * (value.item() - earlier._scalars[id(old)])
 
-    def with_scalars(self) -> "Snapshot":
-        """Also remember each tensor that holds one number, since it may be changed in place."""
-        held = (value for _, saved in self._mappings for value in saved.values())
-        self._scalars = {
-            id(each): each.item()
-            for each in held
-            if isinstance(each, Tensor) and each.numel() == 1 and each.dtype != torch.bool
-        }
-        return self
-
-    def summary(self, tensors: bool = True) -> list[tuple[object, object]]:
-        """Each number held, and the sum of each tensor that is no parameter, with its name."""
-        held = [pair for _, saved in self._mappings for pair in islice(saved.items(), _MOST_ITEMS)]
-        held += [
-            ("a list", value)
-            for _, items in self._sequences
-            for value in (len(items), *items[:_MOST_ITEMS])
-        ]
-        held += [(name, part) for name, value in held if isinstance(value, tuple) for part in value]
-        held += [("an array", float(v.sum())) for _, v in self._arrays if v.dtype.kind in "biuf"]
-        return [
-            (name, repr(value.detach().sum().item() if type(value) is Tensor else value))
-            for name, value in held
-            if type(value) in (int, float, bool)
-            or (tensors and type(value) is Tensor and not value.is_meta)
-        ]
+def slots_of(value: object) -> dict[str, Any]:
+    """The attributes that an object keeps in `__slots__`."""
+    kind: type = type(value)
+    return {name: getattr(value, name) for name in _slot_names(kind) if hasattr(value, name)}
 
 
-def _is_plain_object(value: object) -> bool:
+@cache
+def _slot_names(kind: type) -> list[str]:
+    attributes = (each for base in kind.__mro__ for each in vars(base).items())
+    return [name for name, attribute in attributes if isinstance(attribute, MemberDescriptorType)]
+
+
+def is_plain_object(value: object) -> bool:
     """A config or a cache, say. Loggers, locks and files are not the model's to roll back."""
     if isinstance(value, SimpleNamespace | Namespace):
         return True
     package = type(value).__module__.partition(".")[0]
     is_own = package == "__main__" or package not in _LIBRARIES
-    return (
-        is_own and hasattr(value, "__dict__") and not isinstance(value, nn.Module | Tensor | type)
-    )
+    has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    return is_own and has_attributes and not isinstance(value, nn.Module | Tensor | type)

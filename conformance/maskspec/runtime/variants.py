@@ -9,6 +9,7 @@ import torch
 
 from maskspec.core.keywords import Mode
 from maskspec.runtime import private, rewrites
+from maskspec.runtime.counters import Counter
 from maskspec.runtime.weights import WeightChange
 
 Gradients = Literal["off", "on", "frozen", "inference"]
@@ -36,6 +37,10 @@ class Variant:
     """Otherwise compiled code runs eagerly, since each other variant would compile it anew."""
     earlier_calls: int = 0
     """How many calls on another batch have moved the model's state on."""
+    counters: tuple[Counter, ...] = ()
+    """These are set as all those calls would leave them, so that only a few need be made."""
+    earlier_length: int = 0
+    """The length of one earlier call, which may have left a cache behind."""
     float64: bool = False
     """A leak of 1e-6 then stands far above rounding."""
     dropout: Literal["on", "off", "steady"] = "on"
@@ -52,11 +57,6 @@ class Variant:
     def is_scaled(self) -> bool:
         return any(change.scale != 1 for change in self.weights)
 
-    @property
-    def unaltered(self) -> "Variant":
-        """The user's own model, on the same code paths. A proof of it covers this variant too."""
-        return replace(self, float64=False, dropout="on", weights=())
-
     def with_weights(self, *changes: WeightChange) -> "Variant":
         return replace(self, weights=(*self.weights, *changes))
 
@@ -69,11 +69,13 @@ class Variant:
         if self.float64:
             yield "float64"
         if self.dropout != "on":
-            yield "no dropout" if self.dropout == "off" else "steady draws"
+            yield "no dropout" if self.dropout == "off" else "fixed draws"
         yield from (change.name for change in self.weights)
         if self.earlier_calls:
             calls = "calls" if self.earlier_calls > 1 else "call"
             yield f"after {self.earlier_calls:,} earlier {calls}"
+        if self.earlier_length:
+            yield f"after a call of length {self.earlier_length}"
         if self.compiled:
             yield "compiled"
         if self.condition:

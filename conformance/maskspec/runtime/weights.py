@@ -70,7 +70,7 @@ PEAKED = replace(scaled(SCALES[-1]), name="matrices scaled until attention is pe
 
 
 def nudged(dtype: str, tables_too: bool) -> WeightChange:
-    """Move each weight by one rounding step, to show how far rounding alone moves the output."""
+    """Move each weight by one ulp, to show how far rounding alone moves the output."""
 
     def nudge(isolation: Isolation) -> None:
         generator, learnable = torch.Generator().manual_seed(1), set(map(id, _learnable(isolation)))

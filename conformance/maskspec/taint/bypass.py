@@ -1,4 +1,4 @@
-"""Tracing round a module that the rules cannot follow, on the assumption that it is position-wise.
+"""Bypassing a module that the rules cannot follow, on the assumption that it is position-wise.
 
 A module is position-wise if each step of its output reads only that step of its input, as a block
 of experts does. A step is whatever the leading axes count, rows included.
@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from maskspec.runtime import private
 from maskspec.runtime.dispatched import Dispatched, tensors_in
-from maskspec.runtime.snapshot import Snapshot
+from maskspec.runtime.state import held_by
 from maskspec.taint.shadows import (
     FIRST_INPUT,
     WEIGHT,
@@ -81,7 +81,7 @@ class Bypass:
             *(overall(shadows.read(leaves[n])) for n in varying if n not in by_step),
         ).clone()
         copies = [x.detach().clone() if n in varying else x for n, x in enumerate(leaves)]
-        state = Snapshot(module.modules()).summary()
+        state = held_by(module)
         fixed = [n for n, x in enumerate(leaves) if isinstance(x, Tensor) and n not in varying]
         weights = [n for n in fixed if shadows.read(leaves[n])[0].any()]
         constants = [n for n in fixed if n not in weights]
@@ -96,7 +96,7 @@ class Bypass:
             state,
             self._labels.expand(2, steps),
         )
-        self._numbers = Snapshot(module.modules()).summary(tensors=False)
+        self._numbers = held_by(module, tensors=False)
         self.own: WeakSet[UntypedStorage] = WeakSet(leaves[n].untyped_storage() for n in varying)
         """Its arguments that depend on the input, and all that it makes."""
 
@@ -120,7 +120,7 @@ class Bypass:
                 self.own.add(output.untyped_storage())
 
     def label(self, output: Any) -> None:
-        if Snapshot(self.call.module.modules()).summary(tensors=False) != self._numbers:
+        if held_by(self.call.module, tensors=False) != self._numbers:
             self.call = replace(self.call, keeps_a_number=True)
         for leaf in private.flattened(output)[0]:
             if not isinstance(leaf, Tensor | None):

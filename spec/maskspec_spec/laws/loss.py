@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from maskspec_spec.floats import Array, Bools, epsilon, smallest
+from maskspec_spec.floats import Array, Bools, epsilon, lowest, smallest
 from maskspec_spec.law import Rank, Violation, expect_equal, law, require
 from maskspec_spec.oracle.kernels import softmax
 from maskspec_spec.oracle.losses import step_targets
@@ -68,7 +68,7 @@ def each_target_is_scored(trial: Trial) -> None:
     require(scored.any(), "no case has a target")
     is_tiny = trial.size <= 3 and len(scored) == 1
     require(is_tiny or not trial.options.exact, "the oracle judges larger cases")
-    if not np.isfinite(trial.result):
+    if not np.isfinite(trial.result) and not _is_a_metric_past_its_range(trial):
         raise Violation(f"the loss of {scored.sum()} targets is {trial.result}")
     equal = replace(trial, case=case.but(logits=np.zeros_like(case["logits"])))
     if case.gradients and not trial.outcome.detached:
@@ -90,6 +90,17 @@ def each_target_is_scored(trial: Trial) -> None:
             losses.append(replace(trial, case=case.but(logits=logits)).result)
         if not abs(losses[1] - losses[0]) > step_size * abs(losses[1]):
             raise _not_scored(row, step, targets)
+
+
+def _is_a_metric_past_its_range(trial: Trial) -> bool:
+    """A perplexity is rightly infinite where the exponential of the loss is past its dtype."""
+    if trial.options.no_targets != "any" or trial.options.exact or trial.result != np.inf:
+        return False
+    logits, (targets, scored) = trial.case["logits"].astype(np.float64), _targets(trial)
+    logits, targets = logits[scored], targets[scored]
+    losses = np.logaddexp.reduce(logits, axis=-1) - logits[np.arange(len(targets)), targets]
+    largest = min(-lowest(dtype) for dtype in trial.outcome.dtypes)
+    return bool(losses.mean() > np.log(largest) - 1)
 
 
 def _not_scored(row: int, step: int, targets: Array) -> Violation:

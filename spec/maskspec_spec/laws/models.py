@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -66,17 +67,21 @@ def ignores_later_steps(case: ModelCase) -> Iterator[Experiment]:
 
 @model_law("model.newest", rank=Rank.DETAIL, by_cuts=True, needs_one_case=True)
 def uses_the_newest_step(case: ModelCase) -> Iterator[Experiment]:
-    """At some step, the newest cell that some stream allows moves the output.
+    """In each mode, the newest cell that some stream allows moves some later output.
 
     A model that is shifted twice leaks nothing and still trains, but never sees its latest input.
+    Only the second half of a row counts, since padding may repeat the first step.
     """
     require(_bound(case), "no stream is bound by time")
+    # A last frame that the row's end cuts short reads its newest cell even if others lag.
+    counted = ~case.cut_off
+    if case.scored is None:
+        counted &= case.columns >= counted.sum() // 2
     readings = [case.sight(), case.sight(from_start=True)][: 1 if case.interface.align else 2]
     for cut in case.cuts:
         for allowed in readings:
             newest = {name: allowed.newest(cut)[name] for name in _bound(case)}
-            # A last frame that the row's end cuts short reads its newest cell even if others lag.
-            judged = (case.columns == cut) & ~case.cut_off
+            judged = (case.columns == cut) & counted
             yield case.perturbation(newest, judged, "the newest cell", must_move=True)
 
 
@@ -135,7 +140,7 @@ def ignores_pads(case: ModelCase) -> Iterator[Experiment]:
     rows = np.flatnonzero(batch.valid.any(axis=1)).tolist()
     for row in rows:
         changes = _with_other_pads(case, row, np.flatnonzero(batch.valid[row]))
-        is_enough = case.brief and (row != rows[-1] or not case.interface.pinned)
+        is_enough = not case.repeats_changes and (row != rows[-1] or not case.interface.pinned)
         yield from islice(changes, 1) if is_enough else changes
     others = ~case.in_row(len(batch.valid) - 1)
     emptied, change = replace(batch, valid=batch.valid & others), "the last row is all pads"
@@ -146,21 +151,39 @@ def _with_other_pads(case: ModelCase, row: int, steps: Array) -> Iterator[Experi
     batch, side = case.batch, case.interface.pad_side
     if len(steps) < batch.length and case.interface.has_an_output(len(steps)):
         change = f"row {row} runs without its pads"
-        yield case.compare(batch.with_steps(steps), row, steps, change, optional=True)
+        unpadded = case.compare(batch.with_steps(steps), row, steps, change, optional=True)
+        yield replace(unpadded, if_refused=partial(_padded_to_twice_the_length, case, row, steps))
     if steps[-1] >= len(steps) and side != "left":
         change = f"the pads of row {row} move to the right"
         yield case.compare(batch.placed(steps, 0), row, steps, change)
-    for length in (n for n in case.interface.pinned or () if n < min(len(steps) + 1, batch.length)):
-        cut_short = replace(
-            case, batch=batch.placed(steps[:length], 0 if side != "left" else batch.length - length)
-        )
-        real = np.flatnonzero(cut_short.batch.valid[row])
-        change = f"row {row} has {length} real steps, and runs without its pads"
-        yield cut_short.compare(cut_short.batch.with_steps(real), row, real, change, optional=True)
-    if len(kept := steps[: -max(len(steps) // 4, 1)]):  # At one width, only that adds pads.
+    for length in case.interface.pinned or ():
+        if length <= len(steps) and length < batch.length:
+            yield _cut_short(case, row, steps[:length])
+    # A model that takes one length can be given more pads only in place of real steps.
+    if len(kept := steps[: -max(len(steps) // 4, 1)]):
         start = batch.length - len(kept) if side == "left" else int(steps[0])
         change = f"row {row} ends after step {kept[-1]}, and has more pads"
         yield case.compare(batch.placed(kept, start), row, kept, change, start, optional=True)
+
+
+def _padded_to_twice_the_length(case: ModelCase, row: int, steps: Array) -> Experiment:
+    """A model that takes only multiples of some length takes this one, or else half of its own."""
+    batch, lag = case.batch, case.interface.lag
+    twice, half = 2 * batch.length - lag, (batch.length + lag) // 2
+    start = twice - len(steps) if case.interface.pad_side == "left" else 0
+    change = f"row {row} is padded to {twice} steps"
+    longer = batch.placed(steps, start, twice)
+    instead = partial(_cut_short, case, row, steps[:half]) if len(steps) >= half > lag else None
+    return case.compare(longer, row, steps, change, start, optional=True, if_refused=instead)
+
+
+def _cut_short(case: ModelCase, row: int, steps: Array) -> Experiment:
+    """Only `steps` are real, and they run with and without the pads."""
+    start = case.batch.length - len(steps) if case.interface.pad_side == "left" else 0
+    padded = replace(case, batch=case.batch.placed(steps, start))
+    real = np.flatnonzero(padded.batch.valid[row])
+    change = f"row {row} has {len(steps)} real steps, and runs without its pads"
+    return padded.compare(padded.batch.with_steps(real), row, real, change, optional=True)
 
 
 def _own_document(case: ModelCase) -> Dependency:
@@ -191,7 +214,7 @@ def documents_stay_apart(case: ModelCase) -> Iterator[Experiment]:
         others = case.cells(batch.valid & ~inside)
         yield case.perturbation(others, inside[:, case.output_steps], "in another document")
     numbers = np.unique(batch.segment_ids[0, batch.valid[0]])[:4]
-    for number in numbers[-2:] if case.brief else numbers:
+    for number in numbers if case.repeats_changes else numbers[-2:]:
         steps = np.flatnonzero(batch.valid[0] & (batch.segment_ids[0] == number))
         what = f"the document at steps {steps[0]} to {steps[-1]}"
         if case.interface.allows(len(steps)):
@@ -237,7 +260,7 @@ def _last_pieces(case: ModelCase, count: int) -> list[tuple[int, ...]]:
     """Ways to end a run of `count` steps. One first piece takes all the steps before."""
     singles, half = (1,) * min(case.single_steps, count - 1), count // 2
     small = (2, 3, 2, 4, 1) if count >= 12 else (2,) * half
-    if case.brief and count >= 6:
+    if not case.repeats_changes and count >= 6:
         mixed = (2, 3, 2, 4, *singles[: count - 12]) if count > 24 else (2, 1, 1)
         return [mixed, (count - 1,)]
     return [singles, small, (count - 1,), (2, count - half - 2)]
@@ -264,13 +287,17 @@ def forgets_earlier_calls(case: ModelCase) -> Iterator[Experiment]:
     require(not case.training, "in training, running statistics and codebooks are meant to move")
     batch, other = case.batch, case.redraw(case.batch, case.cells(True, True))
     change = "the call is repeated after another"
-    earlier = (other,) if case.brief else (batch, other)
+    earlier = (batch, other) if case.repeats_changes else (other,)
     yield Experiment(batch, batch, case.real, change, after=earlier)
     # A table that a long call has grown may be kept only while later calls are long too.
     nearly = (
         [batch.length - 4] if batch.length > 300 and case.interface.allows(batch.length - 4) else []
     )
-    for length in [*_shorter(case)[-2:][:1], *nearly] if batch.is_plain else ():
+    if not batch.is_plain:
+        return
+    shorter = _shorter(case)
+    second_longest = [min(shorter[-2:])] if shorter else []
+    for length in [*second_longest, *nearly]:
         # Not part of `other`, which may be one token throughout, and so hide a wrong position.
         short = replace(case, batch=batch.with_steps(slice(-length, None)))
         change = f"it follows a call of length {length}"

@@ -1,0 +1,78 @@
+"""Numbers that each call of a model moves on, and setting them as many calls would."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from math import isfinite
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskspec.runtime.state import Path, Place
+
+_LONGEST_LIST = 2**20
+
+
+class Counter(NamedTuple):
+    path: Path
+    start: float
+    rate: float
+    """How far one call moves it."""
+
+
+def _number_in(value: Any) -> float | None:
+    """A number, an array of one, or the length of a list of them."""
+    if type(value) is list:
+        return len(value) if value and _number_in(value[-1]) is not None else None
+    if isinstance(value, Tensor):
+        value = value.item() if value.numel() == 1 and not value.is_meta else None
+    elif isinstance(value, np.ndarray | np.generic):
+        value = value.item() if value.size == 1 else None
+    return value if type(value) is int or (type(value) is float and isfinite(value)) else None
+
+
+def numbers_at(places: Iterable[Place]) -> dict[Path, float]:
+    numbers = ((place.path, _number_in(place.value)) for place in places)
+    return {path: number for path, number in numbers if number is not None}
+
+
+def counters_between(before: Mapping[Path, float], after: Mapping[Path, float]) -> list[Counter]:
+    """The numbers that one call has moved."""
+    moved = [path for path in before if after.get(path, before[path]) != before[path]]
+    return [Counter(path, before[path], after[path] - before[path]) for path in moved]
+
+
+@contextmanager
+def moved_on(places: Iterable[Place], counters: Sequence[Counter], calls: int) -> Iterator[None]:
+    """They are put back afterwards, since nothing else would put back a global."""
+    by_path = {place.path: place for place in places}
+    with ExitStack() as stack:
+        for counter in counters:
+            place = by_path.get(counter.path)
+            if place and (number := _number_in(place.value)) is not None:
+                stack.callback(_set, place, number)
+                _set(place, counter.start + calls * counter.rate)
+        yield
+
+
+def _set(place: Place, number: float) -> None:
+    (*_, key), holder, value = place
+    # A number may not fit its dtype, and a tuple or a set cannot be written to.
+    with suppress(OverflowError, RuntimeError, AttributeError, TypeError, ValueError):
+        if type(value) is list:
+            length = min(max(int(number), 1), _LONGEST_LIST)
+            value[length:] = []
+            value += value[-1:] * (length - len(value))
+        elif isinstance(value, Tensor):
+            with torch.inference_mode(value.is_inference()):
+                value.data.fill_(number)
+        elif isinstance(value, np.ndarray):
+            value.fill(number)
+        elif isinstance(holder, dict | list | deque):
+            holder[key] = type(value)(number)  # type: ignore[index]
+        else:
+            put = partial(setattr if isinstance(holder, type) else object.__setattr__, holder)
+            put(str(key), type(value)(number))
