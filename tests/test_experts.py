@@ -323,3 +323,19 @@ def test_a_block_without_float64_does_not_excuse_the_next():
 
     torch.manual_seed(0)
     assert short_future_of(Choosy(), Choosy("faint")).status != "pass"
+
+
+def test_a_router_after_sorted_experts_is_not_taken_to_read_ahead():
+    class Sorting(Experts):
+        def forward(self, hidden):
+            steps = hidden.flatten(0, 1)
+            for _ in range(2):
+                routes = self.router(steps).argmax(-1)
+                order, sizes = routes.argsort(), nn.functional.one_hot(routes, 4).sum(0).tolist()
+                parts = zip(self.experts, steps[order].split(sizes), strict=True)
+                output = torch.cat([expert(part) for expert, part in parts]).to(steps)
+                steps = steps.index_add(0, order, output)
+            return steps.view(hidden.shape)
+
+    torch.manual_seed(0)
+    assert "kept steps apart" in short_future_of(Sorting()).results["model.future"].reason

@@ -20,7 +20,7 @@ from maskspec.core.keywords import Mode
 from maskspec.core.request import Request
 from maskspec.leakage.calls import Calls
 from maskspec.leakage.counterexamples import counterexample
-from maskspec.leakage.follow_ups import FOLLOW_UPS, FollowUp
+from maskspec.leakage.follow_ups import follow_ups_for
 from maskspec.leakage.hints import hint_for
 from maskspec.leakage.history import History
 from maskspec.leakage.judge import Judge, Task
@@ -162,7 +162,7 @@ def _tasks(facts: Facts, seed: int) -> list[tuple[Edge, Task]]:
             row.proves,
             row.perturbs,
             [law.id for law in laws_of("model")] if row.compares == ALL else row.compares,
-            [FollowUp("every")] if variant.compiled else FOLLOW_UPS,
+            follow_ups_for(variant),
             is_shortest=case.batch.length == facts.lengths[0],
             is_optional=row.length == "random" or row.batch == "many",
             with_choices=lambda other: case_for(

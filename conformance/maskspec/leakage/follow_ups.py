@@ -1,5 +1,6 @@
 """What is tried where a trace leaves a law open, or where there can be no trace."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -67,3 +68,9 @@ AFTER_CALLS = [
     for calls in (1, 2, 3, 1000, 1_000_000)
 ]
 """For a model whose state moves."""
+
+
+def follow_ups_for(variant: Variant) -> Sequence[FollowUp]:
+    if variant.compiled:  # Each change of weights or dtype would compile it anew.
+        return [FollowUp("every")]
+    return [SWEEP] if variant.earlier_length else FOLLOW_UPS

@@ -17,6 +17,8 @@ from maskspec_spec.law import Violation
 _POWERS_OF_TWO = [2**power for power in range(2, 21)]
 _MOST_CONSTANTS = 64
 _MOST_CALLS = 2**30
+_LARGEST_RATE = 2**40
+"""A number that one call moves further is a seed or a hash."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ def _likely_counts(counters: Iterable[Counter], numbers: Sequence[float]) -> lis
     limits = [int(n) for n in numbers if 1 < n <= _MOST_CALLS and n == int(n)][:_MOST_CONSTANTS]
     counts = set[int]()
     for _, start, rate in counters:
+        if abs(rate) > _LARGEST_RATE:
+            continue
         counts.update(_POWERS_OF_TWO)
         if rate > 0 and rate == int(rate):
             reaching = [int((limit - start % limit) // rate) for limit in limits]

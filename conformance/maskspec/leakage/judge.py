@@ -98,7 +98,7 @@ class Judge:
             if moving := self.history and self.history.moving_state(batch, task.variant, changed):
                 why = f"each call may change its {moving.name}, so a later one may differ"
                 proofs, doubt = self._prover.none(task.case, task.variant, allowed, why)
-                if not task.variant.compiled:
+                if not (task.variant.compiled or task.variant.earlier_length):
                     task = replace(task, follow_ups=[*task.follow_ups, *moving.follow_ups])
             if doubt:  # It stands unless an experiment fails the law.
                 doubted = [law.id for law in applying if law.by_cuts and law.id in proofs]

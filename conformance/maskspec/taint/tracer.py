@@ -89,6 +89,7 @@ class Tracer:
         """torch's layers ask that before a fused path, which they do not take under the trace."""
         self._labeller = Labeller(self.shadows, memo)
         self._operations = private.OperationMode(self._handle)
+        self._has_sorted = self._has_ignored_a_read = False
         self._busy = False
         self._bypass: Bypass | None = None
         self._abstained: Abstain | None = None
@@ -209,9 +210,11 @@ class Tracer:
             leaving = list(filter(_holds_objects, parts))
         elif name in _READ_INDEX_TENSORS:
             leaving = [*args[1:], *kwargs.values()]
-        is_watched = leaving and not (self._busy or self._bypass or self._ignores_reads)
+        is_watched = leaving and not (self._busy or self._bypass)
         if is_watched and self._unobserved(name, self._varies, leaving):
-            raise self._abstain(name, "a value of the input or the weights reaches Python")
+            if not self._ignores_reads:
+                raise self._abstain(name, "a value of the input or the weights reaches Python")
+            self._has_ignored_a_read = True
         if name in _EXPOSE_MEMORY and not self._busy:
             self.shadows.exposed.update(each.untyped_storage() for each in tensors_in(args))
         is_layer = name in RECURRENT and len(args) == 9 and not (self._busy or self._bypass)
@@ -233,6 +236,10 @@ class Tracer:
         return result
 
     def _note_selection(self, call: Dispatched) -> None:
+        # Once steps are sorted and dealt out to experts, each seems to depend on all the others.
+        if self._has_sorted and self._has_ignored_a_read:
+            return
+        self._has_sorted |= call.operator.name == "sort" and call.tensors[0].ndim == 1
         scores, axis = call.tensors[0], private.bound_arguments(call.func, call.args, call.kwargs)
         if scores.ndim > 1 and scores.numel() and axis.get("dim") in (-1, scores.ndim - 1):
             self.shadows.meet(scores)
