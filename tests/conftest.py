@@ -4,6 +4,7 @@ import sys
 import time
 from contextlib import redirect_stdout
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -34,9 +35,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def examples(request):
-    """The random cases that follow a catalogue's fixed edges: few, unless `--seeds` is given."""
-    return None if request.config.getoption("seeds") > 1 else 10
+def few_examples(request, monkeypatch):
+    """Every fixed edge, and then 10 random cases. With `--seeds`, the usual 100."""
+    if request.config.getoption("seeds") == 1:
+        monkeypatch.setattr("maskspec.checking.check.EXAMPLES", 10)
 
 
 @pytest.fixture
@@ -60,9 +62,13 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     """The clock that limits a run, which moves only when a subject calls `advance`."""
-    now = [time.monotonic()]
-    monkeypatch.setattr("maskspec.core.request.monotonic", lambda: now[0])
-    return SimpleNamespace(advance=lambda seconds: now.append(now.pop() + seconds))
+    now = Mock(return_value=time.monotonic())  # An audit would take a list for the model's state.
+    monkeypatch.setattr("maskspec.core.request.monotonic", lambda: now.return_value)
+
+    def advance(seconds):
+        now.return_value += seconds
+
+    return SimpleNamespace(advance=advance)
 
 
 @pytest.fixture

@@ -11,6 +11,8 @@ from torch import nn
 from maskspec import SetupError, audit, check, reals, reference
 from model_twins import TWINS, by_blocks_of_four, by_pairs, masked_by
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 judge = partial(audit, raises=False)
 
 

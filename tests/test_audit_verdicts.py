@@ -237,7 +237,7 @@ def test_a_slow_model_gets_the_same_verdict_or_none(clock):
         clock.advance(cost)
         return one_pair(h, 255) * (h.sum().item() != 0)
 
-    assert future(partial(mix, cost=0.1), None).status == "failed"
+    assert future(partial(mix, cost=1), None).status == "failed"
     assert future(partial(mix, cost=100), None).status == "inconclusive"
 
 

@@ -12,10 +12,16 @@ from models import LEAKY
 from twins import TWINS
 
 
+@pytest.fixture
+def quick(few_examples, request, monkeypatch):
+    """Only with `--seeds` is a failure's cause looked for. That changes no verdict."""
+    if request.config.getoption("seeds") == 1:
+        monkeypatch.setattr("maskspec.checking.counterexamples.cause_of", lambda *_: None)
+
+
 @pytest.mark.parametrize("name", FAULTS)
-def test_fault_is_caught_and_shrunk(name, seed, examples):
+def test_fault_is_caught_and_shrunk(name, seed, quick):
     fn, contract, law, size, options = FAULTS[name]
-    options = {"examples": examples, **options}
     report = check(fn, contract, raises=False, seed=seed, laws=[law], **options)
     assert report.status == "fail"
     assert report.results[law].status == "failed"
@@ -23,16 +29,16 @@ def test_fault_is_caught_and_shrunk(name, seed, examples):
 
 
 @pytest.mark.parametrize("name", CORRECT)
-def test_correct_function_passes(name, seed, examples):
+def test_correct_function_passes(name, seed, few_examples):
     fn, contract, options = CORRECT[name]
-    options = {"examples": examples, **options}
     assert check(fn, contract, seed=seed, **options).status == "pass"
 
 
 @pytest.mark.parametrize("name", TWINS)
-def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed, examples, unshrunk):
+def test_the_faulty_twin_fails_and_the_fixed_one_passes(
+    name, seed, few_examples, unshrunk, request
+):
     build, contract, law, options = TWINS[name]
-    options = {"examples": examples, **options}
     faulty = check(build(True), contract, raises=False, seed=seed, laws=[law], **options)
     assert faulty.results[law].status == "failed"
     assert check(build(False), contract, seed=seed, **options).status == "pass"
@@ -47,7 +53,7 @@ def test_reference_meets_every_law(contract, seed):
 
 @pytest.mark.parametrize("contract", CONTRACTS)
 def test_oracle_passes(contract):
-    assert check(getattr(oracle, contract), contract, arrays="numpy", examples=0).status == "pass"
+    assert check(getattr(oracle, contract), contract, arrays="numpy", examples=10).status == "pass"
 
 
 def test_every_law_has_a_subject_that_it_catches():

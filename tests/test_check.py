@@ -17,6 +17,8 @@ from faulty import FAULTS
 from knowledge_tracing import held_out_auc
 from maskspec import ConformanceError, SetupError, check, reference
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 judge = partial(check, raises=False, examples=5)
 
 

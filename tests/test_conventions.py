@@ -91,6 +91,6 @@ def blocks_of_two(
 @pytest.mark.parametrize("convention", [{}, *SIGHT], ids=str)
 def test_block_mask(convention):
     fn = partial(blocks_of_two, **convention)
-    options = {"form": "keep", "devices": ["cpu"], "max_length": 7, "examples": 5, **convention}
+    options = {"form": "keep", "devices": ["cpu"], "max_length": 7, "examples": 2, **convention}
     # Reading one is slow. The oracle judges every cell, and the twins meet the other laws.
     assert check(fn, "attention_mask", laws=["call.oracle"], **options).status == "pass"

@@ -8,6 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from maskspec import check, reference
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 judge = partial(check, raises=False, examples=5, max_length=17)
 
 

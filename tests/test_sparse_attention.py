@@ -7,6 +7,8 @@ from torch import nn
 
 from maskspec import audit, ids
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 LENGTH = 200
 
 

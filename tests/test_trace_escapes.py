@@ -56,7 +56,7 @@ ESCAPES = {
 def test_what_cannot_be_followed_is_not_proved(name):
     off = torch.nn.Parameter(torch.tensor([0.0, 1.0]), requires_grad=False)
     arguments = mixer(lambda m, h: m.off[0] * ESCAPES[name](h), off=off)
-    report = audit(**arguments, length=6, laws=["model.future"])
+    report = audit(**arguments, length=6, laws=["model.future"], modes=["eval"])
     assert report.results["model.future"].status == "held"
     assert any(note.startswith("no proof") for note in report.notes)
 

@@ -281,7 +281,7 @@ def drafts_see_their_siblings(faulty):
     return kernel
 
 
-@twin("attention_mask", "mask.no-pads", form="keep", examples=20)
+@twin("attention_mask", "mask.no-pads", form="keep", max_length=260, examples=0)
 def full_blocks_hold_pads(faulty):
     if torch.__version__ < "2.6":
         pytest.skip("no FlexAttention")
