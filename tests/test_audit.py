@@ -178,7 +178,7 @@ def test_everything_is_left_as_found(interrupt_at):
 
     before = state()
     with pytest.raises(KeyboardInterrupt if interrupt_at else ConformanceError):
-        audit(fn, ids(9))
+        audit(fn, ids(9), length=[3, 5])
     assert state() == before
 
 

@@ -35,9 +35,7 @@ def test_correct_function_passes(name, seed, few_examples):
 
 
 @pytest.mark.parametrize("name", TWINS)
-def test_the_faulty_twin_fails_and_the_fixed_one_passes(
-    name, seed, few_examples, unshrunk, request
-):
+def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed, quick, unshrunk):
     build, contract, law, options = TWINS[name]
     faulty = check(build(True), contract, raises=False, seed=seed, laws=[law], **options)
     assert faulty.results[law].status == "failed"

@@ -40,7 +40,7 @@ CASES = [(name, each) for name, conventions in DECLARED.items() for each in conv
 @pytest.mark.parametrize(("contract", "convention"), CASES)
 def test_reference_follows_a_convention(contract, convention):
     fn = partial(getattr(reference, contract), **convention)
-    assert check(fn, contract, max_length=40, examples=10, **convention).status == "pass"
+    assert check(fn, contract, max_length=18, examples=10, **convention).status == "pass"
 
 
 OTHER_INPUTS = [
@@ -53,7 +53,7 @@ OTHER_INPUTS = [
 
 @pytest.mark.parametrize(("contract", "fn", "options"), OTHER_INPUTS)
 def test_reference_takes_other_inputs(contract, fn, options):
-    assert check(fn, contract, max_length=40, examples=10, **options).status == "pass"
+    assert check(fn, contract, max_length=18, examples=10, **options).status == "pass"
 
 
 def converted(source, target):

@@ -69,7 +69,7 @@ def test_tensors_in_tuples_and_long_lists_are_restored():
 
     model = Counting(50, 8)
     model.pair, model.log = torch.zeros(1).max(0), [*[0] * 10_000, torch.zeros(())]
-    audit(model, ids(50), length=4, laws=["model.future"], modes=["eval"])
+    audit(model, ids(50), length=4, laws=["model.repeatable"], modes=["eval"])
     assert (model.pair.values, len(model.log), model.log[-1]) == (0, 10_001, 0)
 
 
