@@ -4,6 +4,7 @@ import sys
 import time
 from contextlib import redirect_stdout
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -34,6 +35,19 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def few_examples(request, monkeypatch):
+    """Every fixed edge, and then 10 random cases. With `--seeds`, the usual 100."""
+    if request.config.getoption("seeds") == 1:
+        monkeypatch.setattr("maskspec.checking.check.EXAMPLES", 10)
+
+
+@pytest.fixture
+def unshrunk(monkeypatch):
+    """For tests that read only a verdict, which shrinking never changes."""
+    monkeypatch.setattr("maskspec.core.engine.smallest", lambda failure, *_: failure)
+
+
+@pytest.fixture
 def project(tmp_path, monkeypatch):
     """An empty working folder. The home folder, with the caches and the journal, is beside it."""
     for name in ("home", "project"):
@@ -48,9 +62,13 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     """The clock that limits a run, which moves only when a subject calls `advance`."""
-    now = [time.monotonic()]
-    monkeypatch.setattr("maskspec.core.request.monotonic", lambda: now[0])
-    return SimpleNamespace(advance=lambda seconds: now.append(now.pop() + seconds))
+    now = Mock(return_value=time.monotonic())  # An audit would take a list for the model's state.
+    monkeypatch.setattr("maskspec.core.request.monotonic", lambda: now.return_value)
+
+    def advance(seconds):
+        now.return_value += seconds
+
+    return SimpleNamespace(advance=advance)
 
 
 @pytest.fixture

@@ -12,8 +12,15 @@ from models import LEAKY
 from twins import TWINS
 
 
+@pytest.fixture
+def quick(few_examples, request, monkeypatch):
+    """Only with `--seeds` is a failure's cause looked for. That changes no verdict."""
+    if request.config.getoption("seeds") == 1:
+        monkeypatch.setattr("maskspec.checking.counterexamples.cause_of", lambda *_: None)
+
+
 @pytest.mark.parametrize("name", FAULTS)
-def test_fault_is_caught_and_shrunk(name, seed):
+def test_fault_is_caught_and_shrunk(name, seed, quick):
     fn, contract, law, size, options = FAULTS[name]
     report = check(fn, contract, raises=False, seed=seed, laws=[law], **options)
     assert report.status == "fail"
@@ -22,15 +29,13 @@ def test_fault_is_caught_and_shrunk(name, seed):
 
 
 @pytest.mark.parametrize("name", CORRECT)
-def test_correct_function_passes(name, seed):
+def test_correct_function_passes(name, seed, few_examples):
     fn, contract, options = CORRECT[name]
     assert check(fn, contract, seed=seed, **options).status == "pass"
 
 
 @pytest.mark.parametrize("name", TWINS)
-def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed, monkeypatch):
-    # Shrinking changes no verdict, and each of FAULTS is shrunk.
-    monkeypatch.setattr("maskspec.core.engine.smallest", lambda failure, *_: failure)
+def test_the_faulty_twin_fails_and_the_fixed_one_passes(name, seed, quick, unshrunk):
     build, contract, law, options = TWINS[name]
     faulty = check(build(True), contract, raises=False, seed=seed, laws=[law], **options)
     assert faulty.results[law].status == "failed"
