@@ -19,6 +19,8 @@ from trees import tree, write_old
 pytestmark = pytest.mark.usefixtures("project")
 
 WATCH = [sys.executable, "-m", "maskspec", "watch"]
+LAUNCH = "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+TORCHRUN = [sys.executable, "-m", *LAUNCH.split(), *WATCH[1:]]
 HEAD = """
 import atexit, ctypes, os, shutil, signal, subprocess, sys, time, urllib.request
 import torch
@@ -274,13 +276,29 @@ atexit.register(save), save()
 model = nn.parallel.DistributedDataParallel(LanguageModel())
 language_model("mean of means", model, first_batch=torch.distributed.get_rank(), micro=1)()
 """)
-    launch = "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
-    done = run(
-        sys.executable, "-m", *launch.split(), *WATCH[1:], "train.py", GLOO_SOCKET_IFNAME="lo"
-    )
+    done = run(*TORCHRUN, "train.py", GLOO_SOCKET_IFNAME="lo")
     assert done.returncode == 1 and done.stdout.count("FAIL") == 1, done.stderr
     assert "train.weights" in done.stdout and "rank 1, step 1" in done.stdout
     assert "put back: last.pt, log.txt" in done.stdout and tree(tmp_path) == before
+
+
+def test_sharded_weights_give_the_verdict_of_one_process(script):
+    pytest.importorskip("torch.distributed.fsdp._fully_shard")
+    script("""
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+torch.distributed.init_process_group("gloo")
+mesh = init_device_mesh("cpu", (2,))
+
+def sharded(model):
+    fully_shard(model[1], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+train(shift=1 - torch.distributed.get_rank(), wrap=sharded)
+""")
+    done = run(*TORCHRUN, "train.py", GLOO_SOCKET_IFNAME="lo")
+    assert done.stdout.count("FAIL  train.target") == 1 and "rank 1, " in done.stdout, done.stderr
+    assert "inconclusive" not in done.stdout
 
 
 @pytest.mark.parametrize("words", [["own_script.py"], ["-m", "own_script"]])

@@ -317,3 +317,77 @@ def test_targets_that_are_flattened_in_another_order_are_no_pass():
         return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].T.flatten())
 
     assert not watch(loop(model, loss_of), raises=False)
+
+
+@pytest.mark.parametrize(("shift", "broken"), [(1, []), (2, ["train.next"])])
+def test_two_shifts_under_a_mask_that_no_trace_can_prove(shift, broken):
+    model = of_tokens()
+
+    def loss_of(number):
+        tokens = random_tokens(number)
+        hidden = model.first(tokens[:, :12])
+        scores = hidden @ hidden.mT / 16 - 1e4 * torch.ones(12, 12).triu(1)
+        return F.cross_entropy(
+            model.head(scores.softmax(-1) @ hidden).mT, tokens[:, shift : shift + 12]
+        )
+
+    assert failed(loop(model, loss_of)) == broken
+
+
+@pytest.mark.parametrize(("start", "broken"), [(0, []), (1, ["train.given"])])
+@pytest.mark.parametrize("feature", [np.log, lambda z: np.diff(z, prepend=0)])
+def test_a_channel_beside_the_series_itself(feature, start, broken):
+    model = of_reals(2, 1)
+
+    def loss_of(number):
+        series = np.random.default_rng(number).random((8, 13)) + 1
+        given = off_the_tape(series[:, :12], feature(series)[:, start : start + 12])
+        return F.mse_loss(model(given), off_the_tape(series[:, 1:]))
+
+    assert failed(loop(model, loss_of)) == broken
+
+
+@pytest.mark.parametrize("overlap", [0, 1])
+@pytest.mark.parametrize("rows", [1, 16])
+def test_windows_that_follow_one_another(rows, overlap):
+    model, series = of_reals(3, 1), np.random.default_rng(0).normal(size=(900, 3)).astype("f")
+
+    def loss_of(number):
+        starts = np.arange(rows) + number * rows
+        windows = torch.from_numpy(series[starts[:, None] + np.arange(10)])
+        return F.mse_loss(
+            model(windows)[:, -1], torch.from_numpy(series[starts + 10 - overlap, :1])
+        )
+
+    assert failed(loop(model, loss_of)) == (["train.target"] if overlap else [])
+
+
+def test_a_series_that_repeats_itself_holds_no_target():
+    model, wave = nn.Linear(30, 5), np.sin(np.arange(99) * np.pi / 10).astype("f")
+
+    def loss_of(number):
+        windows = wave[np.random.default_rng(number).integers(60, size=(16, 1)) + np.arange(35)]
+        return F.mse_loss(model(torch.tensor(windows[:, :30])), torch.tensor(windows[:, 30:]))
+
+    assert not failed(loop(model, loss_of))
+
+
+def test_rows_that_are_sorted_to_be_packed():
+    model, lengths = of_tokens(3), torch.tensor([5, 14, 9, 3])
+
+    def loss_of(number):
+        embedded = model.first(random_tokens(number) * (torch.arange(14) < lengths[:, None]))
+        packed = nn.utils.rnn.pack_padded_sequence(embedded, lengths, True, enforce_sorted=False)
+        return F.cross_entropy(model.head(model.rnn(packed)[1][0]), torch.randint(3, (4,)))
+
+    assert watch(loop(model, loss_of)).results["model.padding"].status == "held"
+
+
+def test_a_start_token_is_no_mask_token():
+    model = of_tokens()
+
+    def loss_of(number):
+        tokens = F.pad(torch.randint(3, 50, (16, 9)), (1, 0), value=1)
+        return F.cross_entropy(model(tokens)[:, -1], tokens[:, -1].clone())
+
+    assert failed(loop(model, loss_of)) == ["train.target"]

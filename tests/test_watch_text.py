@@ -107,6 +107,18 @@ def test_the_pads_of_frames(hides_pads, broken, are_zeros):
     assert failed(loop(model, loss_of)) == broken
 
 
+@pytest.mark.parametrize(("masks", "broken"), [(True, []), (False, ["model.padding"])])
+def test_the_pads_of_raw_audio(masks, broken):
+    model = nn.ModuleList([nn.Conv1d(1, 16, 1), nn.Linear(16, 4)])
+
+    def loss_of(number):
+        waves = pad_sequence([torch.randn(9 * n) for n in LENGTHS], True)[:, None]
+        hidden = model[0](waves) * (waves != 0 if masks else 1)
+        return F.cross_entropy(model[1](hidden.sum(2)), torch.randint(4, (6,)))
+
+    assert failed(loop(model, loss_of)) == broken
+
+
 class IgnoresItsLayout(nn.Module):
     def __init__(self):
         super().__init__()
@@ -192,6 +204,7 @@ PARTS = {
     "both answers": [*range(6, 10), *range(16, 20)],
     "the last answer": slice(16, 20),
     "the questions": [*range(1, 5), *range(11, 15)],
+    "only the headers": [5, 15],
     "an answer without its start": slice(17, 20),
     "an answer without its end": slice(6, 9),
 }
@@ -213,4 +226,4 @@ def test_only_whole_turns_of_the_assistant_or_everything(part, score):
     assert [each.law for each in report.failures] == ([] if is_right else ["train.turns"]), str(
         report
     )
-    assert report.scored.spans[0].startswith(" w") and "  span " in str(report)
+    assert report.scored.spans and "  span " in str(report)

@@ -134,6 +134,8 @@ UP_TO_SCALE = 1e-3
 """A line fits a rescaled copy within this share of its spread, and not a price's last value."""
 CHANCE_OF_A_MATCH = 1e-4
 """A few inputs and offsets are usual, so a match at one of them must be this unlikely by chance."""
+CHANCE_OF_EQUAL_REALS = 1e-5
+"""For two values of a series that never repeats one, in float32."""
 CHANCE_OF_A_LIKELY_MATCH = 1e-2
 """A match this unlikely is no ground for a failure, but too much of one for a pass."""
 CHANCE_OF_A_GIVEAWAY = 1e-9

@@ -65,8 +65,10 @@ class Aligner:
         copies = {each: self._copy(each) for each in options if not each.source.feeds}
         if not any(copy.is_hidden or copy.surprise > 0 for copy in copies.values() if copy):
             copies |= {each: self._copy(each) for each in options if each.source.feeds}
-        found = {option: copy for option, copy in copies.items() if copy}
-        if found:
+        found = {o: c for o, c in copies.items() if c and _could_be_the_layout(draft, o, options)}
+        is_sure = any(copy.surprise > 0 for copy in found.values())
+        plain = [] if is_sure else self._without_a_copy([o for o in options if not o.source.feeds])
+        if found and not (plain and self._relation(plain[0])):
             best = max(found.values(), key=lambda copy: copy.surprise)
             least = best.surprise - abs(best.surprise) / 2
             leading = [
@@ -78,7 +80,7 @@ class Aligner:
             leading.sort(key=lambda each: found[each].features is not None)
         else:
             self._expect_no_lost_copy(draft, options)
-            leading = self._without_a_copy([each for each in options if not each.source.feeds])
+            leading = plain
         if not leading:
             if (
                 any(each.is_given and each.array.ndim > 1 for each in draft.sources)
@@ -199,9 +201,7 @@ def _unlikeliness(source: Source, columns: int, layout: Layout) -> tuple[bool, b
     """Pads repeat at an end of the steps, and a feature axis is seldom as long as the targets."""
     values = layout.laid_out(source.array)
     ends = (values[:, a] == values[:, b] for a, b in ((0, 1), (-1, -2)) if layout.steps > 2)
-    has_pads = (
-        source.is_real and values.shape[2] > 1 and any(each.all(axis=1).any() for each in ends)
-    )
+    has_pads = source.is_real and any(each.all(axis=1).any() for each in ends)
     return not has_pads, layout.steps != columns or columns < 2
 
 
@@ -225,16 +225,31 @@ def is_a_mask(source: Source, layout: Layout) -> bool:
     return bool(values.shape[1] > 3 and values.shape[2] == 1 and (changes <= 2).all())
 
 
+def _could_be_the_layout(draft: Draft, option: Option, options: Sequence[Option]) -> bool:
+    """Windows that follow one another hold each other's targets, and are rows nonetheless."""
+    first = next(each for each in options if each.source is option.source)
+    if first.layout.rows == 1 or (first.layout.rows, first.layout.row_axis) == (
+        option.layout.rows,
+        option.layout.row_axis,
+    ):
+        return True
+    is_as_good = option.layout.rows > 1 and _keeps_rows_apart(draft, option)
+    return is_as_good or not _keeps_rows_apart(draft, first)
+
+
 def _keeping_rows_apart(draft: Draft, options: Sequence[Option]) -> Option:
     """Shapes may leave it open which axis counts the rows. If no choice works, rows are mixed."""
     choices = {(each.placed.kind, each.layout.row_axis): each for each in reversed(options)}
-    for option in (each for each in options if len(choices) > 1 and each in choices.values()):
-        stream, predictions = Stream(option.source, option.layout), option.placed.predictions
-        steps = np.zeros(stream.values.shape[:2], bool)
-        steps[0] = stream.content[0]
-        judged = predictions[1:][option.placed.weights[1:] != 0]
-        with suppress(Unsure):
-            moved = partial(draft.prober.moved, seed=0, holds_masks=True)
-            if not (len(judged) and moved(stream, steps, None, judged).any()):
-                return option
-    return options[0]
+    distinct = (each for each in options if len(choices) > 1 and each in choices.values())
+    return next((each for each in distinct if _keeps_rows_apart(draft, each)), options[0])
+
+
+def _keeps_rows_apart(draft: Draft, option: Option) -> bool:
+    stream, placed = Stream(option.source, option.layout), option.placed
+    steps = np.zeros(stream.values.shape[:2], bool)
+    steps[0] = True
+    judged = placed.predictions[1:][placed.weights[1:] != 0]
+    with suppress(Unsure):
+        moved = partial(draft.prober.moved, seed=0, holds_masks=True)
+        return not (len(judged) and moved(stream, steps, None, judged).any())
+    return False

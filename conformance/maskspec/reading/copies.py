@@ -34,9 +34,8 @@ def copy_in(pairings: Sequence[Pairing]) -> Copy | None:
     found: dict[int, Copy] = {}
     for feature, of_targets, offsets in _promising(pairings):
         fits = [fit for k in offsets if (fit := _fit(pairings, feature, of_targets, k))]
-        sure = [fit for fit in fits if fit.surprise > 0]
-        is_a_horizon = abs(pairings[0].inputs.shape[1] - pairings[0].scored.shape[1]) > 1
-        if not fits or (is_a_horizon and _is_periodic(sure, pairings[0])):
+        fits = [fit for fit in fits if not _is_periodic(pairings[0], feature, fit.offset)]
+        if not fits:
             continue
         most = max(fit.surprise for fit in fits)
         near = [fit for fit in fits if fit.surprise >= most - abs(most) / 4]
@@ -47,13 +46,12 @@ def copy_in(pairings: Sequence[Pairing]) -> Copy | None:
     return replace(best, features=_features(pairings[0], best.offset))
 
 
-def _is_periodic(fits: Sequence[Copy], pairing: Pairing) -> bool:
-    """A horizon that stands several times in a window that never changes its course is no copy."""
-    return (
-        len(fits) > 1
-        and np.ptp(pairing.targets[pairing.scored]) > 0
-        and pairing.scored.shape[1] > 1
-    )
+def _is_periodic(pairing: Pairing, feature: int, offset: int) -> bool:
+    """A window that repeats itself holds the horizon that follows it, and leaks nothing."""
+    series = pairing.inputs[..., feature]
+    period = series.shape[1] - offset
+    is_a_horizon = abs(series.shape[1] - pairing.scored.shape[1]) > 1 and offset > 0 and period > 1
+    return is_a_horizon and np.allclose(series[:, period:], series[:, :-period], 0, 1e-6)
 
 
 def _comparable(pairing: Pairing) -> Pairing:
@@ -93,6 +91,8 @@ def _fit(pairings: Sequence[Pairing], feature: int, of_targets: int, offset: int
         run = trailing_run(series)
         repeats = (series[:, 1:] == series[:, :-1])[~run[:, :-1]]
         chances = shares(series.ravel()).reshape(series.shape)[at]
+        if (series % 1).any() and len(np.unique(series)) == series.size:
+            chances = np.minimum(chances, tolerance.CHANCE_OF_EQUAL_REALS)
         chances = np.maximum(chances, repeats.mean() if repeats.size else 0)
         may_be_a_pad = (run & (series == _commonest(series[:, -1])))[at] & (series.shape[1] > 1)
         parts.append((series[at], each.targets[rows, columns, of_targets], chances, may_be_a_pad))
@@ -102,15 +102,15 @@ def _fit(pairings: Sequence[Pairing], feature: int, of_targets: int, offset: int
     counted = np.ones(len(held), bool)
     if not is_equal.all():  # Rows may have been shifted first, and padded afterwards.
         counted = ~may_be_a_pad
-    is_hidden = False
     if not is_equal[counted].all():  # Some inputs may have been replaced, as by word dropout.
         filler = _commonest(held[counted & ~is_equal])
-        is_hidden = _hides_targets(pairings[0], feature, offset, filler)
+        if offset == 0 and _hides_targets(pairings[0], feature, offset, filler):
+            return Copy(offset, -log(tolerance.CHANCE_OF_A_MATCH), is_hidden=True)
         counted &= held != filler
         if not (counted.any() and chances[counted].mean() < tolerance.RARELY_EQUAL):
             return None
     share = is_equal[counted].mean() if counted.any() else 0
-    if share < tolerance.HALF_MATCHING and not is_hidden:
+    if share < tolerance.HALF_MATCHING:
         return None
     misses = (~is_equal[counted]).sum()
     surprise = -np.log(chances[counted & is_equal]).sum()
@@ -121,7 +121,7 @@ def _fit(pairings: Sequence[Pairing], feature: int, of_targets: int, offset: int
         pairings[0].scored.shape[1] == 1 and offset == shape[1] - 1
     )
     tried = shape[2] * (1 if is_usual else 100 * shape[1])
-    return Copy(offset, float(surprise + log(tolerance.CHANCE_OF_A_MATCH / tried)), None, is_hidden)
+    return Copy(offset, float(surprise + log(tolerance.CHANCE_OF_A_MATCH / tried)))
 
 
 def _commonest(values: Array) -> float:
@@ -137,7 +137,9 @@ def _hides_targets(pairing: Pairing, feature: int, offset: int, filler: float) -
     is_filled = pairing.inputs[..., feature] == filler
     has_gaps = (np.diff(is_scored.astype(int), prepend=0) > 0).sum(axis=1).max() > 1
     is_sparse = has_gaps or is_scored.mean() < tolerance.RARELY_EQUAL
-    return bool(is_sparse and is_filled.sum() * 3 >= len(rows) and not is_filled[~is_scored].any())
+    # A start token fills one step too, but always the same.
+    is_anywhere = is_filled.any(axis=0).sum() > 2 and not is_filled[~is_scored].any()
+    return bool(is_sparse and is_anywhere and is_filled.sum() * 3 >= len(rows))
 
 
 def _features(pairing: Pairing, offset: int) -> Bools | None:

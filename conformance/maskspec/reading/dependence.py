@@ -61,7 +61,7 @@ class Stream:
         if len(np.unique(own[content])) < 2:
             content = np.ones_like(content)
         distinct, places = np.unique(own[content], return_index=True)
-        shifts = random.integers(1, max(len(distinct), 2), steps.sum())
+        shifts = random.integers(1, max(len(distinct), 2), steps.shape)[steps]
         others = places[(np.searchsorted(distinct, own[steps]) + shifts) % len(distinct)]
         edited, new = values.copy(), values[steps]
         new[:, chosen] = values[content][others][:, chosen]
@@ -215,7 +215,7 @@ class Prober:
             sizes, replay = self._movement(replay, judged, holds_masks)
             is_routed = bool(self.choices or replay.calls_again)
             if is_any_enough or not sizes.any():
-                return np.asarray(sizes > 0)
+                return np.asarray(sizes > tolerance.LEAST_EFFECT)
             if sizes.max() > tolerance.SURE_MOVEMENT and not is_routed:
                 return np.asarray(sizes > tolerance.SURE_MOVEMENT)
             # Rounding moves a little, and may tip a router's near tie. In float64 it does neither.
@@ -239,7 +239,7 @@ class Prober:
         while True:
             replay = replace(replay, changed_guards=[], narrow_nodes=[])
             after = torch.cat([each.double() for each in self._in_order(replay)])
-            calls = self._calls_to_make(replay, judged)
+            calls = self._calls_to_make(replay, judged, holds_masks)
             if calls == set(replay.calls_again):
                 break
             masks = (v for v in replay.held if any(c.start < v.number < c.end for c in calls))
@@ -255,14 +255,15 @@ class Prober:
         sizes = before[:, 0].clamp(min=max(float(before[:, 0].median()), 1e-30))
         return ((after - before).abs().amax(dim=1) / sizes).numpy(), replay
 
-    def _calls_to_make(self, replay: Replay, judged: Array) -> set[ModuleCall]:
+    def _calls_to_make(self, replay: Replay, judged: Array, holds_masks: bool) -> set[ModuleCall]:
         ends = np.cumsum([prediction_count(meeting) for meeting in self.meetings])
         last = max(
             self.meetings[n].prediction.number for n in np.searchsorted(ends, judged, "right")
         )
         changed = [guard for guard in replay.changed_guards if guard.number < last]
         for guard in (guard for guard in changed if not (guard.call and guard.call.outputs)):
-            if _may_steer(guard, self.meetings):
+            # Rows may rightly follow one another there, as the steps of an episode do.
+            if _may_steer(guard, self.meetings) and not holds_masks:
                 raise CannotCall(f"it does so outside any module, at {guard.site}")
         calls = {*replay.calls_again, *(g.call for g in changed if g.call and g.call.outputs)}
         return {c for c in calls if not any(o.start < c.start and c.end < o.end for o in calls)}

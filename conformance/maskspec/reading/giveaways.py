@@ -5,7 +5,7 @@ is much like the last one, and that is no leak.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import lgamma, log
 
 import numpy as np
@@ -15,6 +15,7 @@ from maskspec_spec import tolerance
 from maskspec_spec.floats import Array, Bools
 
 _BUDGET = 2**22
+_FEWEST_RANKS = 64
 _BEYOND_CHANCE = -log(tolerance.CHANCE_OF_A_GIVEAWAY)
 
 Evidence = tuple[float, float]
@@ -48,6 +49,21 @@ class _Series:
 
 def relation_in(pairings: Sequence[Pairing], features: Bools | None = None) -> Relation | None:
     """The relation of the earliest step, among these features of the input."""
+    found = _relation_to_the_targets(pairings, features)
+    if found or not any((each.targets[each.scored] % 1).any() for each in pairings):
+        return found
+    changes = []
+    for each in pairings:
+        targets = np.diff(each.targets, axis=1, prepend=np.nan)
+        changes.append(Pairing(each.inputs, targets, each.scored & ~np.isnan(targets[..., -1])))
+    changes = [each for each in changes if each.scored.any()]
+    found = _relation_to_the_targets(changes, features) if changes else None
+    return found and replace(found, how="gives the target's change away", determines=False)
+
+
+def _relation_to_the_targets(
+    pairings: Sequence[Pairing], features: Bools | None
+) -> Relation | None:
     whole = pairings[0].inputs.shape[2]
     chosen = np.arange(whole) if features is None else np.flatnonzero(features)
     pairings = [
@@ -78,7 +94,12 @@ def _tests(series: _Series, is_discrete: bool) -> list[tuple[Test, str, bool]]:
         tests = [_in_order, determines] if is_discrete else [_up_to_scale, _of_one_sign]
         return [(test, how, False) for test in tests]
     if not is_discrete:
-        return [(_up_to_scale, "equals the target, up to scale", True)]
+        in_order = (
+            _in_the_same_order,
+            "rises and falls with the target, as its logarithm does",
+            True,
+        )
+        return [(_up_to_scale, "equals the target, up to scale", True), in_order]
     how = "determines the target"
     determined = _is_determined, "is determined by the target", False
     return [(_in_order, how, True), (determines, how, True), determined]
@@ -130,10 +151,13 @@ def _cells(pairings: Sequence[Pairing], series: _Series, offset: int) -> list[Ar
 
 
 def _is_a_rule(pairings: Sequence[Pairing], series: _Series, offset: int, test: Test) -> bool:
-    """Whether a neighbouring step says nearly as much, as in data that counts or drifts."""
+    """Whether a neighbouring step says nearly as much, as in data that counts, drifts or cycles."""
     values = series.of(pairings[0].inputs)
     if (values == values[:, :1]).all():
         return False
+    lags = range(2, values.shape[1] - 2) if (values % 1).any() else ()
+    if any(np.allclose(values[:, lag:], values[:, :-lag], 0, 1e-6) for lag in lags):
+        return True
     beside = (_cells(pairings, series, offset + k) for k in (-1, 1))
     return any(
         len(x) > 2 and test(x, y, context)[0] > tolerance.MATCHING for x, y, context in beside
@@ -159,6 +183,15 @@ def _in_order(x: Array, y: Array, _: Array) -> Evidence:
     share = max((y == np.sort(y)).mean(), (y == np.sort(y)[::-1]).mean())
     counts = np.unique(y, return_counts=True)[1]
     return float(share), lgamma(len(y) + 1) - sum(lgamma(count + 1) for count in counts)
+
+
+def _in_the_same_order(x: Array, y: Array, context: Array) -> Evidence:
+    """Of real values. A few rows of far-apart levels are in order by themselves."""
+    share, surprise = _in_order(x, y, context)
+    if share < 1:  # A neighbouring step is then much alike if its ranks are.
+        ranks = np.argsort(np.argsort([x, y]))
+        return min(abs(float(np.nan_to_num(np.corrcoef(ranks)[0, 1]))), 0.99), 0
+    return share, surprise if len(np.unique(x)) >= _FEWEST_RANKS else 0
 
 
 def _of_one_sign(x: Array, y: Array, context: Array) -> Evidence:

@@ -62,8 +62,9 @@ class Source:
 
 def sources_of(step: Pass, predictions: Sequence[Value]) -> list[Source]:
     """The model's arguments. Where there is no module, what meets the weights."""
-    values = ancestors(predictions, lambda value: value.is_learned)
-    found = {each for entry in values if not entry.is_learned for each in _given(entry)}
+    values = ancestors(predictions)
+    entries = ancestors(predictions, lambda value: value.is_learned)
+    found = {each for entry in entries if not entry.is_learned for each in _given(entry)}
     usable = [
         v
         for v in found
@@ -82,12 +83,22 @@ def sources_of(step: Pass, predictions: Sequence[Value]) -> list[Source]:
     weighted = {*ancestors(layers)}
     for source in sources:
         source.only_selects = weighted.isdisjoint(source.pieces)
+    # Lengths, and the order in which rows are packed, hold no content to be perturbed.
+    sources = [each for each in sources if each.array.ndim > 1 or not _only_indexes(each, values)]
     sources += _before(step, sources)
     seen = Counter[str]()
     for source in sources:
         seen[source.name] += 1
         source.name += f"_{seen[source.name]}" if seen[source.name] > 1 else ""
     return sources
+
+
+def _only_indexes(source: Source, values: Sequence[Value]) -> bool:
+    """Whether it picks among activations, and is neither looked up in a table nor a number."""
+    derived = descendants(source.pieces, (each for each in values if not each.is_learned))
+    users = [v.node for v in values if v.is_learned and v.node and derived.intersection(v.inputs)]
+    is_looked_up = any(node.inputs[0].is_weight or "embedding" in node.name for node in users)
+    return not (is_looked_up or any(each.dtype.is_floating_point for each in derived))
 
 
 def _given(entry: Value) -> Iterator[Value]:
@@ -153,7 +164,8 @@ def joined_step_by_step(sources: Sequence[Source], step: Pass) -> set[frozenset[
         unmixed |= dict.fromkeys(source.pieces, frozenset([source]))
     for value in step.values:
         node = value.node
-        if node is None or value in unmixed:
+        is_mixed = any(v.is_learned and v.reads_batch and v not in unmixed for v in value.inputs)
+        if node is None or value in unmixed or is_mixed:
             continue
         is_linear = node.name in ("mm", "addmm", "index") and any(v.is_weight for v in node.inputs)
         if node.is_view or node.is_pointwise or is_linear or node.name in _KEEP_STEPS_APART:

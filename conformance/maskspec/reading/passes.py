@@ -106,11 +106,19 @@ def _with_its_own(tape: Tape, step: Pass) -> Pass:
     """Guards and arguments of other calls, such as those of a second batch, say nothing of it."""
     used = {*step.values}
     made = [value.number for value in step.values if value.is_learned and value.reads_batch]
-    step.guards = [guard for guard in tape.guards if _is_during(guard, made)]
+    leaves = [value for value in step.values if not (value.node or value.is_learned)]
+    step.guards = [g for g in tape.guards if _is_during(g, made) or _comes_back(g, leaves)]
     calls = {value.given_in for value in tape.arguments if value in used}
     step.arguments = [value for value in tape.arguments if value.given_in in calls]
     tape.tensors.keep_safe({*used, *step.arguments, *(guard.value for guard in step.guards)})
     return step
+
+
+def _comes_back(guard: Guard, leaves: Sequence[Value]) -> bool:
+    """Whether activations may have gone through NumPy, and into the model again."""
+    later = (each for each in leaves if each.number > guard.number and each.size > 1)
+    is_of_features = guard.value.is_learned and guard.value.dtype.is_floating_point
+    return is_of_features and any(each.shape == guard.value.shape for each in later)
 
 
 def _is_during(guard: Guard, numbers: Sequence[int]) -> bool:

@@ -70,11 +70,14 @@ def _picks(pairs: _Pairs) -> Iterator[tuple[str, Bools]]:
         # A column that holds the target repeats with it, and tells nothing.
         has_few_values = 4 * len(np.unique(now)) < len(now)
         holds_it = has_few_values and determines(now, pairs.targets, np.arange(len(now)))[0] == 1
-        if holds_it or ((now == before) == pairs.is_same).all():
+        # Nor does a running mean or a streak, which the target itself has gone into.
+        is_a_mean = (now % 1).any() and (now < before).any()
+        if holds_it or is_a_mean or ((now == before) == pairs.is_same).all():
             continue
         yield f"wherever {name} repeats", now == before
         always = np.setdiff1d(now[pairs.is_same], now[~pairs.is_same])
-        yield from ((f"wherever {name} is {value:g}", now == value) for value in always)
+        if np.isin(now, always).sum() < pairs.is_same.sum():
+            yield from ((f"wherever {name} is {value:g}", now == value) for value in always)
     for period in _PERIODS:
         for phase in range(period):
             yield f"at one step in every {period}", pairs.steps % period == phase

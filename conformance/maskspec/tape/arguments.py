@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from maskspec.core.targets import is_ours, read_signature
+from maskspec.runtime import private
 from maskspec.tape.graph import ModuleCall, Site, Value, next_number
 from maskspec.tape.memory import Tensors
 
@@ -81,16 +82,19 @@ def named(
     """Name the values of the batch among an outermost module's arguments."""
     given = {**dict(zip(_positional_names(module, len(args)), args, strict=True)), **kwargs}
     caller, found, call = next(calling_frames(), None), [], next_number()
+    holders = {}
     for name, tensor in leaves(caller.f_locals if caller else {}, depth=1):
         if type(tensor) is Tensor and not tensor.requires_grad:
             value = tensors.value_of(tensor)
             value.variable = value.variable or name
+            holders[private.storage_id(tensor)] = name
     for path, tensor in leaves(given):
         value = tensors.value_of(tensor, is_given=True)
         if value.is_learned and value.reads_batch and not tensor.is_floating_point():
             value = tensors.start_anew(tensor)  # Sampled tokens are a batch like any other.
         if not (value.is_learned or value.name):
             value.name = path
+            value.variable = value.variable or holders.get(private.storage_id(tensor), "")
             value.given_in, value.given_at = call, calling_site()
             found.append(value)
     return found

@@ -15,6 +15,9 @@ _WHAT = {
     "pad": "a pad",
     "document": "in another document",
 }
+_PAD_MEND = (
+    "keep pads out of every layer that mixes steps: attention, recurrence, pooling and norms"
+)
 _NEVER_CANCEL = ("_softmax", "attention", "lstm", "gru", "rnn", "norm")
 """A pad's zeros take part in these, as they do not in a sum or a convolution."""
 
@@ -23,19 +26,22 @@ def too_few_targets(limit: Limit) -> str:
     return f"too few targets to be sure that {limit.input.name} holds them: raise steps"
 
 
-def violation(
+def blame(
     read: ReadTerm,
     law_id: str,
     limit: Limit,
     victim: tuple[int, int],
     culprit: list[int],
     reads_later: bool,
-) -> Exception:
+) -> None:
+    """Raises StepViolation or Unsure, unless the perturbation itself made the dependence."""
     term, given, (row, column), (other_row, step) = read.term, limit.input, victim, culprit
     if not (given.is_certain or limit.is_of_the_layout):
-        return Unsure(too_few_targets(limit))
+        raise Unsure(too_few_targets(limit))
+    if limit.kind == "pad" and _is_left_out_by_its_id(read):
+        return
     if limit.kind == "pad" and _zeros_may_cancel(read, limit, other_row, step):
-        return Unsure(
+        raise Unsure(
             f"scored predictions read the pads of {given.name}, whose embedding is all zeros: that "
             "is right only if the zeros cancel out, as in a sum, so mask them, or use audit"
         )
@@ -48,7 +54,8 @@ def violation(
     what = f"which {limit.giveaway.how}" if limit.giveaway else what
     through = f", by way of {', '.join(given.feeds)}" if given.feeds else ""
     message = f"the prediction for {whose} depends on {cell}, {what}{through}"
-    mend = LAWS[law_id].mend or _mend(read, limit, is_its_target, reads_later)
+    mend = _PAD_MEND if limit.kind == "pad" else LAWS[law_id].mend
+    mend = mend or _mend(read, limit, is_its_target, reads_later)
     shown = [position, step] if given is term.steps and other_row == row else [position]
     found = StepViolation(message, mend, term, row, shown)
     own = int(limit.first[row, column]) - 1
@@ -58,7 +65,7 @@ def violation(
             found.details["crosses"] = (
                 f"in {crossing.node.name.strip('_')}, at {crossing.node.site}"
             )
-    return found
+    raise found
 
 
 def _mend(read: ReadTerm, limit: Limit, is_its_target: bool, reads_later: bool) -> str:
@@ -74,7 +81,7 @@ def _mend(read: ReadTerm, limit: Limit, is_its_target: bool, reads_later: bool) 
             f"declare see={{{given.name!r}: 'all'}}"
         )
     if not term.is_per_step or (given.offset or 0) > term.ahead + 2:
-        return f"end {given.name} before the first target"
+        return f"leave the target out of {given.name}: a window must end before its first target"
     if reads_later or not is_its_target:
         unshifted = (
             ", and shift the targets one step ahead of the inputs" if not given.offset else ""
@@ -82,7 +89,16 @@ def _mend(read: ReadTerm, limit: Limit, is_its_target: bool, reads_later: bool) 
         return f"let no layer read later steps: check the causal mask{unshifted}"
     if (given.offset or 0) > 0:
         return "a layer reads one step ahead: check the mask's diagonal, and any padding or slice"
-    return "shift the targets one step ahead of the inputs, once"
+    return (
+        "shift the targets one step ahead of the inputs, once; "
+        "if the model shifts inside, it reads its state a step too late"
+    )
+
+
+def _is_left_out_by_its_id(read: ReadTerm) -> bool:
+    """An EmbeddingBag makes its own mask, which cannot be held."""
+    nodes = (value.node for value in read.draft.prober.step.values if value.node)
+    return any("embedding_bag" in node.name and node["padding_idx"] >= 0 for node in nodes)
 
 
 def _zeros_may_cancel(read: ReadTerm, limit: Limit, row: int, step: int) -> bool:

@@ -16,6 +16,8 @@ from maskspec_spec.training import Input, Limit
 
 _ROUNDS_OF_EVERY_BATCH = 3
 """Beyond these, a step that an earlier batch of this length has had perturbed is left out."""
+_ROUNDS_WITH_CHOICES = 8
+"""Before a trace at the batch's own values, with the routes as they were, may close the rest."""
 
 
 @dataclass
@@ -29,20 +31,23 @@ class Experimenter:
         length, place = stream.layout.steps, "the watched batches"
         pending = limit.judged & (_forbidden_counts(read, limit) > 0)
         reads = prober.reads(stream, limit.features) if pending.any() else None
-        is_open = pending & _may_read(read, limit, reads)
+        # A trace keeps Python's choices as they were, so only experiments can tell what those read.
+        is_closed = reads is not None and reads.is_general
+        is_open = pending & _may_read(read, limit, reads if is_closed else None)
         if not is_open.any():
-            is_proved = reads is None or reads.is_general
-            return Proof(law_id, place, length, () if is_proved else (0,))
-        for number, (steps, judged) in enumerate(self._rounds(read, law_id, limit, is_open)):
+            return Proof(law_id, place, length)
+        is_routed = bool(prober.choices) or not (reads is None or reads.is_general)
+        first_rounds = _ROUNDS_WITH_CHOICES if is_routed else _ROUNDS_OF_EVERY_BATCH
+        for number, (steps, judged) in enumerate(self._rounds(read, law_id, limit, is_open), 1):
             if victims := self._victims(read, limit, steps, judged, number):
                 self._expect_innocent(read, law_id, limit, steps, victims, number)
-            if number + 1 == _ROUNDS_OF_EVERY_BATCH:
+            if number == first_rounds:
                 holds = limit.is_of_the_layout
                 reads = prober.reads(
                     stream, limit.features, at_these_values=True, holds_masks=holds
                 )
                 is_open &= _may_read(read, limit, reads)
-        return Proof(law_id, place, length, (0,))
+        return Proof(law_id, place, length, open_columns=(0,))
 
     def _rounds(
         self, read: ReadTerm, law_id: str, limit: Limit, is_open: Bools
@@ -125,7 +130,7 @@ class Experimenter:
             if (half := next(filter(is_moved_by, halves), None)) is None:
                 break
             cells = half
-        raise causes.violation(read, law_id, limit, (row, column), cells[0].tolist(), reads_later)
+        causes.blame(read, law_id, limit, (row, column), cells[0].tolist(), reads_later)
 
     def expect_movement(self, read: ReadTerm, limit: Limit) -> None:
         """Raises StepViolation if no prediction uses the step that the limit names."""
@@ -146,18 +151,16 @@ class Experimenter:
             )
             if moved.any():
                 return
-        if reads and candidates.any():  # Weights that are still 0 hide what the trace shows.
-            everything = read.placed.predictions[read.placed.weights != 0]
-            if not prober.moved(
-                stream, stream.content, None, everything, seed=0, is_any_enough=True
-            ).any():
-                return
+        gaps = (limit.first - newest_steps(read, limit.input, reads))[is_named] if reads else ()
+        if len(gaps) and min(gaps) == 0:
+            return  # Weights that are still 0 hide what the trace shows.
+        reads = prober.reads(stream, limit.features, at_these_values=True) or reads
         newest = newest_steps(read, limit.input, reads) if reads else None
         is_a_horizon = newest is not None and all(len({*row[row >= 0]}) < 2 for row in newest)
         if not is_named.any() or not read.term.is_per_step or is_a_horizon:
             raise NoEvidence("its targets are a horizon, or one for each row")
-        if newest is not None and (newest > limit.first)[is_named].any():
-            raise NoEvidence("it reads its target itself")
+        if newest is not None and (newest >= limit.first)[is_named].any():
+            raise NoEvidence("it reads that step, or a later one, too faintly to tell")
         if not limit.input.is_certain:
             raise Unsure(causes.too_few_targets(limit))
         raise causes.skipped_step(read, limit, is_named, newest)

@@ -22,7 +22,7 @@ class SavedTensors:
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if tensor not in self._copies:
+            if tensor not in self._copies and _has_its_memory(tensor):
                 values = tensor.data
                 is_plain = type(values) is Tensor and not values.is_meta
                 self._copies[tensor] = values.to("cpu", copy=True) if is_plain else values.clone()

@@ -114,7 +114,9 @@ def the_end_is_scored(updates: Sequence[Update]) -> None:
             due &= term.at_steps(~np.isnan(term.targets))
         if given.documents is not None:
             due &= (given.documents == np.roll(given.documents, 1, axis=1)) | given.pads
-        mend = "ignore pads by each row's length and not by their id, so that the first one counts"
+        mend = "score each text's end token"
+        if (due & given.pads).any() or not given.padding:
+            mend += ": if it is the pad too, ignore pads by each row's length and not by their id"
         _expect_no_step(due & ~scored, term, "ends the sequence, and is not scored", mend)
         judged = judged or bool(due.any())
     require(judged, "no end-of-sequence token follows a scored token")
@@ -184,6 +186,10 @@ def whole_turns_are_scored(updates: Sequence[Update]) -> None:
         mend = "score the tokens from the end of each assistant header to the end of that turn"
         what = "is scored, and is not in a turn of the assistant"
         _expect_no_step(scored & others, term, what, mend)
+        if not scored[assistant > 0].any():
+            _expect_no_step(
+                assistant > 0, term, "is the assistant's, and none such is scored", mend
+            )
         is_begun = np.isin(assistant, assistant[scored]) & (assistant > 0)
         is_left_out = is_begun & ~scored & ~np.isin(given.series, list(term.eos))
         _expect_no_step(is_left_out, term, "is not scored, though the rest of its turn is", mend)

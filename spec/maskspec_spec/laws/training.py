@@ -36,10 +36,12 @@ def _limits_of(term: LossTerm, given: Input) -> Iterator[Limit]:
     if given.offset is None or see == "all":
         return
     own, end = term.positions(given), np.full(term.targets.shape, _ANY_LENGTH)
+    # A pad that is scored is another law's fault, but the first may be a row's real last target.
+    judged = term.scored & ~(term.at_targets(term.steps.pads) & term.at_targets(term.steps.pads, 1))
     if see == "before":
-        yield Limit(given, term.scored, own, end, "target", given.features)
+        yield Limit(given, judged, own, end, "target", given.features)
     if see == "upto" or given.features is not None:
-        yield Limit(given, term.scored, own + 1, end, "later")
+        yield Limit(given, judged, own + 1, end, "later")
 
 
 @limiting("train.target", needs="targets")
@@ -89,9 +91,11 @@ def _given_to_the_model(term: LossTerm) -> list[Input]:
 @limiting("model.rows")
 def ignores_other_rows(term: LossTerm) -> Iterator[Limit]:
     require(len(term.targets) > 1, "no batch has two rows")
+    is_contrastive = np.array_equal(term.targets, np.arange(len(term.targets))[:, None])
+    require(len(term.targets) < 4 or not is_contrastive, "its loss compares the rows")
     first = np.zeros(term.targets.shape, int)
     for given in _given_to_the_model(term):
-        yield Limit(given, term.scored, first, first + _ANY_LENGTH, "row")
+        yield Limit(given, _of_real_pairs(term), first, first + _ANY_LENGTH, "row")
 
 
 @limiting("model.padding")
