@@ -35,7 +35,7 @@ def measure(is_watched, rows, length):
             optimizer.zero_grad()
 
     start = time.perf_counter()
-    watch(train, steps=STEPS) if is_watched else train()
+    watch(train, steps=STEPS, evaluation=False) if is_watched else train()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {"seconds": time.perf_counter() - start, "pass": min(passes), "peak": peak}
 

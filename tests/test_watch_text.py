@@ -204,7 +204,7 @@ PARTS = {
     "both answers": [*range(6, 10), *range(16, 20)],
     "the last answer": slice(16, 20),
     "the questions": [*range(1, 5), *range(11, 15)],
-    "only the headers": [5, 15],
+    "only the headers": [5, 10, 15],
     "an answer without its start": slice(17, 20),
     "an answer without its end": slice(6, 9),
 }

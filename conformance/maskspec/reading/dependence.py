@@ -1,6 +1,7 @@
 """What a pass's predictions depend on: by a trace of its replay, and by perturbing an input."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -274,21 +275,21 @@ class Prober:
         labels[row, own], labels[row, other] = FIRST_INPUT, FIRST_INPUT + 1
         tracer = Tracer(FIRST_INPUT + 2, self.memo, ignores_reads=True)
 
-        def has_crossed(tensor: Tensor) -> bool:
+        crossed: list[Value] = []
+
+        def note(value: Value, tensor: Tensor) -> None:
             with private.operations_unseen():
                 latest, earliest = tracer.shadows.read(tensor)
                 reads_own = earliest == tracer.shadows.top - FIRST_INPUT
-                return bool(reads_own.any() and (latest[reads_own] > FIRST_INPUT).all())
+                if reads_own.any() and (latest[reads_own] > FIRST_INPUT).all():
+                    crossed.append(value)
 
         replay = self._replay(stream, None, False, checks_guards=False)
         derived = descendants(stream.source.pieces, ancestors(replay.readers))
-        made = [value for value in derived if value.node and not value.node.is_view]
-        replay.readers = dict.fromkeys(made, has_crossed)
-        try:
-            results = self._under(tracer, stream, labels, replay, Replay.results)
-        except (Abstain, RuntimeError, IndexError):
-            return None
-        return min((v for v in results if results[v]), key=lambda value: value.number, default=None)
+        replay.readers = {v: partial(note, v) for v in derived if v.node and not v.node.is_view}
+        with suppress(Abstain, RuntimeError, IndexError):  # It may have crossed before that.
+            self._under(tracer, stream, labels, replay, Replay.results)
+        return next(iter(crossed), None)
 
 
 def prediction_count(meeting: Meeting) -> int:

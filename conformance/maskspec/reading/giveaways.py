@@ -152,7 +152,7 @@ def _cells(pairings: Sequence[Pairing], series: _Series, offset: int) -> list[Ar
 
 def _is_a_rule(pairings: Sequence[Pairing], series: _Series, offset: int, test: Test) -> bool:
     """Whether a neighbouring step says nearly as much, as in data that counts, drifts or cycles."""
-    values = series.of(pairings[0].inputs)
+    values = _Series(series.feature).of(pairings[0].inputs)
     if (values == values[:, :1]).all():
         return False
     lags = range(2, values.shape[1] - 2) if (values % 1).any() else ()

@@ -22,6 +22,9 @@ from maskspec.reading.terms import Marks
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.training import Giveaway, Input, LossTerm, Padding, See
 
+_MOST_COLUMNS = 16
+"""An input with more features than a table has columns holds embeddings."""
+
 
 @dataclass(frozen=True)
 class Declared:
@@ -188,7 +191,10 @@ def _find_documents_and_turns(found: ReadTerm, markers: Sequence[Marker], tokeni
     shape = tokens.values.shape[:2]
     grids = ((m.name, g) for m in markers if m.values.ndim == 2 for g in (m.values, m.values.T))
     found.columns = {name: grid for name, grid in grids if grid.shape == shape}
-    found.columns |= {g.name: codes(g.values) for g in term.inputs if g.values.shape[:2] == shape}
+    for given in (each for each in term.inputs if each.values.shape[:2] == shape):
+        features = np.moveaxis(given.values[..., :_MOST_COLUMNS], 2, 0)
+        names = [f"{given.name}[..., {n}]" for n in range(len(features))]
+        found.columns |= zip(names if len(names) > 1 else [given.name], features, strict=True)
     apart = [m for m in markers if not m.is_derived and not _holds(m.values, tokens.series)]
     are_discrete = term.are_classes or is_two_valued(term.targets[term.scored])
     if are_discrete and (documents := documents_in(tokens.pads, apart, term.at_steps(term.scored))):

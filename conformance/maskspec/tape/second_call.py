@@ -61,6 +61,9 @@ def called_again(
         reseed(0)
         stack.enter_context(private.FunctionMode(without_dropout))
         if dtype == torch.float64 or is_narrow:
+            for weight in (each for each in weights if each.is_floating_point()):
+                stack.callback(setattr, weight, "data", weight.data)
+                weight.data = weight.data.double()
             stack.enter_context(private.FunctionMode(in_float64))
         stack.enter_context(private.OperationMode(run, blames=False))
         try:

@@ -4,7 +4,7 @@ import numpy as np
 
 from maskspec.reading.loss_terms import ReadTerm
 from maskspec.tape.graph import ancestors, descendants
-from maskspec_spec.floats import Array, Bools
+from maskspec_spec.floats import Bools
 from maskspec_spec.law import LAWS, Unsure
 from maskspec_spec.training import Limit, StepViolation
 
@@ -114,14 +114,9 @@ def _zeros_may_cancel(read: ReadTerm, limit: Limit, row: int, step: int) -> bool
     )
 
 
-def skipped_step(
-    read: ReadTerm, limit: Limit, judged: Bools, newest: Array | None
-) -> StepViolation:
+def skipped_step(read: ReadTerm, limit: Limit, judged: Bools) -> StepViolation:
     row, column = np.argwhere(judged)[0].tolist()
-    step, ahead = int(limit.first[row, column]), read.term.ahead + 1
-    if newest is not None and (newest >= 0)[judged].any():
-        gaps = (read.term.positions(limit.input) - newest)[judged & (newest >= 0)]
-        ahead = max(int(gaps.min()), ahead)
+    step, ahead = int(limit.first[row, column]), max(limit.input.offset or 0, read.term.ahead + 1)
     mend = (
         "the targets are shifted twice: many models shift `labels` themselves, "
         f"so pass them unshifted (or declare ahead={ahead})"

@@ -11,7 +11,7 @@ from maskspec.reading.dependence import Reads
 from maskspec.reading.loss_terms import ReadTerm
 from maskspec.watching import causes
 from maskspec_spec.floats import Array, Bools
-from maskspec_spec.law import NoEvidence, Unsure
+from maskspec_spec.law import Unsure, require
 from maskspec_spec.training import Input, Limit
 
 _ROUNDS_OF_EVERY_BATCH = 3
@@ -135,35 +135,40 @@ class Experimenter:
     def expect_movement(self, read: ReadTerm, limit: Limit) -> None:
         """Raises StepViolation if no prediction uses the step that the limit names."""
         prober, stream = read.draft.prober, read.streams[limit.input]
-        is_named = limit.judged & (limit.first >= 0) & (limit.first < stream.layout.steps)
-        reads = prober.reads(stream, limit.features)
-        candidates = is_named & (_forbidden_counts(read, limit) > 0) & _may_read(read, limit, reads)
-        random, rows = np.random.default_rng(self.seed), np.flatnonzero(candidates.any(axis=1))
-        for number in range(_ROUNDS_OF_EVERY_BATCH if len(rows) else 0):
-            steps, judged = np.zeros_like(stream.content), np.zeros_like(candidates)
-            for row in rows[: 1 if number == 1 else None]:  # Rows that are mixed move one another.
-                columns = np.flatnonzero(candidates[row])
-                column = random.choice(columns) if number else columns[0]
-                steps[row, limit.first[row, column]] = judged[row, column] = True
-            predictions = read.placed.predictions[judged[..., None] & (read.placed.weights != 0)]
-            moved = prober.moved(
-                stream, steps, limit.features, predictions, seed=number, is_any_enough=True
+        steps, random = np.arange(stream.layout.steps), np.random.default_rng(self.seed)
+        is_named = limit.judged & (limit.first >= 0) & (limit.first < len(steps))
+        require(is_named.any(), "the step before each target lies outside its input")
+        rows = np.flatnonzero(is_named.any(axis=1))
+
+        def moves(columns: Array, start: Array, end: Array) -> bool:
+            """Whether one prediction in each row moves with that row's steps from start to end."""
+            edited, judged = np.zeros_like(stream.content), np.zeros_like(is_named)
+            edited[rows] = (
+                (start[:, None] <= steps) & (steps <= end[:, None]) & stream.content[rows]
             )
-            if moved.any():
-                return
-        gaps = (limit.first - newest_steps(read, limit.input, reads))[is_named] if reads else ()
-        if len(gaps) and min(gaps) == 0:
+            judged[rows, columns] = True
+            predictions = read.placed.predictions[judged[..., None] & (read.placed.weights != 0)]
+            return bool(
+                prober.moved(
+                    stream, edited, limit.features, predictions, seed=self.seed, is_any_enough=True
+                ).any()
+            )
+
+        firsts = is_named[rows].argmax(axis=1)
+        lasts = is_named.shape[1] - 1 - is_named[rows, ::-1].argmax(axis=1)
+        drawn = np.array([random.choice(np.flatnonzero(is_named[row])) for row in rows])
+        if any(moves(each, *[limit.first[rows, each]] * 2) for each in (drawn, firsts, lasts)):
+            return
+        reads = prober.reads(stream, limit.features)
+        if reads and (limit.first - newest_steps(read, limit.input, reads))[is_named].min() == 0:
             return  # Weights that are still 0 hide what the trace shows.
-        reads = prober.reads(stream, limit.features, at_these_values=True) or reads
-        newest = newest_steps(read, limit.input, reads) if reads else None
-        is_a_horizon = newest is not None and all(len({*row[row >= 0]}) < 2 for row in newest)
-        if not is_named.any() or not read.term.is_per_step or is_a_horizon:
-            raise NoEvidence("its targets are a horizon, or one for each row")
-        if newest is not None and (newest >= limit.first)[is_named].any():
-            raise NoEvidence("it reads that step, or a later one, too faintly to tell")
+        reads_on = moves(firsts, limit.first[rows, firsts], np.full(len(rows), len(steps)))
+        require(not reads_on, "it reads its target, or a later step")
+        keeps_pace = moves(lasts, limit.first[rows, firsts], limit.first[rows, lasts])
+        require(keeps_pace, "its targets are a horizon, or one for each row")
         if not limit.input.is_certain:
             raise Unsure(causes.too_few_targets(limit))
-        raise causes.skipped_step(read, limit, is_named, newest)
+        raise causes.skipped_step(read, limit, is_named)
 
 
 def _editable(read: ReadTerm, limit: Limit) -> Bools:
