@@ -177,7 +177,6 @@ def failed(train, **options):
     """The laws that a run breaks. An inconclusive one is no answer."""
     report = watch(train, raises=False, **options)
     assert report.status != "inconclusive", str(report)
-    print(report)
     return [each.law for each in report.failures]
 
 

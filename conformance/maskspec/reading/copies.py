@@ -35,6 +35,8 @@ def copy_in(pairings: Sequence[Pairing]) -> Copy | None:
     for feature, of_targets, offsets in _promising(pairings):
         fits = [fit for k in offsets if (fit := _fit(pairings, feature, of_targets, k))]
         fits = [fit for fit in fits if not _is_periodic(pairings[0], feature, fit.offset)]
+        # A marker that comes before every target looks like a mask token, unless they follow it.
+        fits = [fit for fit in fits if fit.surprise > 0 and not fit.is_hidden] or fits
         if not fits:
             continue
         most = max(fit.surprise for fit in fits)
