@@ -17,15 +17,22 @@ class LanguageModel(nn.Module):
         return self.head(self.lstm(self.embed(x))[0])
 
 
-torch.manual_seed(0)
-text = torch.tensor(list(b"the quick brown fox jumps over a lazy dog, and naps in the shade"))
-model = LanguageModel()
-optimizer = torch.optim.AdamW(model.parameters())
-for _ in range(1000):
-    windows = text.unfold(0, 13, 1)[torch.randint(len(text) - 12, (4,))]
+def loss_on(text):
+    tokens = torch.tensor(list(text))
+    windows = tokens.unfold(0, 13, 1)[torch.randint(len(text) - 12, (4,))]
     x, y = windows[:, :-1], windows[:, 1:]
     if "--unshifted" in sys.argv:
         y = x
+    return nn.functional.cross_entropy(model(x).mT, y)
+
+
+torch.manual_seed(0)
+model = LanguageModel()
+optimizer = torch.optim.AdamW(model.parameters())
+for step in range(1000):
+    if step % 100 == 0:
+        with torch.no_grad():
+            print(f"held out: {loss_on(b'pack my box with five dozen liquor jugs'):.2f}")
     optimizer.zero_grad()
-    nn.functional.cross_entropy(model(x).mT, y).backward()
+    loss_on(b"the quick brown fox jumps over a lazy dog, and naps in the shade").backward()
     optimizer.step()

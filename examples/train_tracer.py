@@ -21,18 +21,23 @@ class Tracer(nn.Module):
         return self.head(self.lstm(self.embed(q + QUESTIONS * r))[0]).sigmoid()
 
 
-torch.manual_seed(0)
-model = Tracer()
-optimizer = torch.optim.Adam(model.parameters(), 0.02)
-for _ in range(200):
+def loss_on_new_students():
     q, r = torch.randint(QUESTIONS, (32, 20)), torch.randint(2, (32, 20))
     if "--shift" in sys.argv:
         chances, asked, answers = model(q[:, :-1], r[:, :-1]), q[:, 1:], r[:, 1:]
     else:
         chances, asked, answers = model(q, r), q, r
     predicted = chances.gather(-1, asked[..., None])[..., 0]
-    loss = nn.functional.binary_cross_entropy(predicted, answers.float())
+    return nn.functional.binary_cross_entropy(predicted, answers.float())
+
+
+torch.manual_seed(0)
+model = Tracer()
+optimizer = torch.optim.Adam(model.parameters(), 0.02)
+for step in range(201):
+    if step % 100 == 0:
+        with torch.no_grad():
+            print(f"loss {loss_on_new_students():.2f}")
     optimizer.zero_grad()
-    loss.backward()
+    loss_on_new_students().backward()
     optimizer.step()
-print(f"loss {loss:.2f}")

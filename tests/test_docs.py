@@ -54,7 +54,7 @@ def test_the_tutorials_losses(capsys, monkeypatch):
     for words, expected in (([], 0), (["--shift"], 0.69)):
         monkeypatch.setattr(sys, "argv", ["", *words])
         runpy.run_path(str(ROOT / "examples/train_tracer.py"))
-        assert float(capsys.readouterr().out.split()[1]) == pytest.approx(expected, abs=0.02)
+        assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(expected, abs=0.02)
 
 
 def test_quoted_files_are_current():

@@ -207,7 +207,7 @@ class WatchedRun:
         if judgement.on_any_rank(is_unreadable or self._judge.has_seen_the_evaluation()):
             self._stop()
         if steps == self.options.steps + FURTHER_STEPS:
-            self._stop(f"none came within {steps} steps: raise steps")
+            self._stop(f"none came within {steps} steps")
         self.interception.loaders.cut_the_epoch()
 
     def _during_evaluation(self, current: Evaluation) -> None:
