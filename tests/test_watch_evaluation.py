@@ -261,3 +261,57 @@ def test_the_report_shows_both_side_by_side():
     assert "  scored " in str(report) and "  evaluated " in str(report)
     assert "<h2>Training</h2>" in report.to_html() and "<h2>Evaluation</h2>" in report.to_html()
     assert json.loads(report.to_json())["evaluated"]["reads"]
+
+
+def test_other_values_that_leave_torch_mark_no_pads():
+    def score(batches):
+        return [(p.numpy(), y.numpy(), (7 * torch.randperm(16)).tolist()) for p, y, _ in batches]
+
+    assert failed(tracing(score)) == ["eval.pairs"]
+
+
+def texts(count, ids=50, length=17):
+    tokens = torch.randint(1, ids, (count, length), generator=torch.Generator().manual_seed(0))
+    return DataLoader(tokens, 4)
+
+
+def modelling(score, training, evaluated):
+    model = of_tokens()
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def train():
+        next(iter(evaluated))  # Many scripts print one batch first.
+        for tokens in training:
+            F.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:]).backward()
+            optimizer.step()
+        with torch.no_grad():
+            for tokens in evaluated:
+                score(model(tokens[:, :-1]), tokens)
+
+    return train
+
+
+def next_token_loss(logits, tokens):
+    return F.cross_entropy(logits.mT, tokens[:, 1:]).item()
+
+
+def test_a_loader_that_was_peeked_at_is_no_training_data():
+    assert failed(modelling(next_token_loss, texts(40), texts(12))) == ["eval.unseen"]
+
+
+def test_rows_that_would_recur_by_chance_show_nothing():
+    report = watch(modelling(next_token_loss, texts(32, 4, 7), texts(12, 4, 7)))
+    assert report.results["eval.unseen"].status == "not_run"
+
+
+def test_a_right_loss_does_not_hide_an_unshifted_accuracy():
+    def score(logits, tokens):
+        return next_token_loss(logits, tokens), logits.argmax(-1).numpy(), tokens[:, :-1].numpy()
+
+    assert failed(modelling(score, texts(40), texts(12, 49))) == ["eval.target"]
+
+
+def test_our_own_crash_on_an_evaluation_leaves_trainings_verdict(monkeypatch):
+    monkeypatch.setattr("maskspec.watching.evaluation_judge.overlap", lambda *_: 1 / 0)
+    report = watch(modelling(next_token_loss, texts(40), texts(12, 49)))
+    assert "ZeroDivisionError" in report.training_only

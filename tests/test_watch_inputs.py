@@ -1,5 +1,7 @@
 """Every input of every call is judged, however the model is called."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -391,3 +393,46 @@ def test_a_start_token_is_no_mask_token():
         return F.cross_entropy(model(tokens)[:, -1], tokens[:, -1].clone())
 
     assert failed(loop(model, loss_of)) == ["train.target"]
+
+
+def test_a_closed_archive_and_a_vmap_do_not_disturb_the_script():
+    model, extra, file = of_tokens(), nn.Linear(3, 3), io.BytesIO()
+    np.savez(file, tokens=torch.randint(50, (50, 4, 13)).numpy())
+
+    def train():
+        file.seek(0)
+        with np.load(file) as archive:
+            batches = torch.from_numpy(archive["tokens"])
+
+        def loss_of(number):
+            torch.vmap(extra)(torch.randn(4, 3))
+            return F.cross_entropy(model(batches[number, :, :-1]).mT, batches[number, :, 1:])
+
+        loop(model, loss_of)()
+
+    assert failed(train) == []
+
+
+@pytest.mark.parametrize(("leaks", "broken"), [(False, []), (True, ["train.target"])])
+def test_a_relative_error_is_a_term_of_its_own(leaks, broken):
+    model = nn.ModuleList([of_tokens(), nn.Linear(1, 1)])
+
+    def loss_of(number):
+        tokens, prices = torch.randint(50, (4, 13)), torch.rand(4, 13, 1) + 1
+        predicted = model[1](prices[:, 1:] if leaks else prices[:, :-1])
+        of_text = F.cross_entropy(model[0](tokens[:, :-1]).mT, tokens[:, 1:])
+        return of_text + (predicted / prices[:, 1:] - 1).abs().mean()
+
+    assert failed(loop(model, loss_of)) == broken
+
+
+@pytest.mark.parametrize(("also_reads_pads", "broken"), [(False, []), (True, ["model.padding"])])
+def test_a_bag_excuses_only_its_own_pads(also_reads_pads, broken):
+    model = nn.ModuleList([nn.EmbeddingBag(50, 3, padding_idx=0), of_tokens(3)])
+
+    def loss_of(number):
+        tokens = torch.randint(1, 50, (8, 16)) * (torch.arange(16) < torch.arange(9, 17)[:, None])
+        logits = model[0](tokens) + (model[1](tokens)[:, -1] if also_reads_pads else 0)
+        return F.cross_entropy(logits, torch.randint(3, (8,)))
+
+    assert failed(loop(model, loss_of)) == broken

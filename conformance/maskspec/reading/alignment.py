@@ -187,7 +187,8 @@ class Aligner:
 
     def _described(self, option: Option, is_first: bool, is_hidden: bool) -> Aligned:
         stream, copy = Stream(option.source, option.layout), self._copy(option)
-        if is_hidden:
+        holds_them_plainly = copy and copy.surprise > 0 and not copy.is_hidden
+        if is_hidden and (is_first or option.source.feeds or not holds_them_plainly):
             return Aligned(stream, None, None)
         copy = copy if copy and (is_first or copy.surprise > 0) else None
         if option.source.feeds or (copy and (copy.features is None or copy.features.all())):

@@ -98,10 +98,18 @@ def _may_mark(value: Value, given: set[Value]) -> bool:
     return not value.dtype.is_floating_point or _count(value) <= 2 or value not in given
 
 
+def _is_a_mask_or_lengths_for(value: Value, target: Value) -> bool:
+    """Whether it has one cell for each target, or a count that a row of them could have."""
+    if value.size == 1 or target.size % value.size or _count(value) == 1:
+        return False
+    steps = target.size // value.size
+    return steps == 1 or bool(value.kept.max() <= steps + 1)
+
+
 def _marks(target: Value, others: Sequence[Value], otherwise: Marks) -> Marks:
     """What else goes into the score, and could keep pads out of it."""
     of_the_target = {*ancestors([target], lambda value: len(value.inputs) == 1)}
-    fitting = [v for v in others if v.size > 1 and target.size % v.size == 0 and _count(v) > 1]
+    fitting = [v for v in others if _is_a_mask_or_lengths_for(v, target)]
     is_own = [
         bool(of_the_target.intersection(ancestors([v])[:-1])) and v.dtype == torch.bool
         for v in fitting

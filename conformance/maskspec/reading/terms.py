@@ -142,7 +142,9 @@ def _meeting(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
         return Meeting(value, learned[0], target, "fused", Rank.LOSS) if target else None
     if node.name in ("gather", "index"):
         return _pick(value, users)
-    if node.name not in ("sub", "rsub", "mul", "xlogy", "mm", "bmm"):
+    # Dividing by whole numbers takes a mean. By others, it gives a relative error.
+    is_a_ratio = node.name == "div" and any(bool((each.kept % 1).any()) for each in batch)
+    if node.name not in ("sub", "rsub", "mul", "xlogy", "mm", "bmm") and not is_a_ratio:
         return None
     if not batch:
         return _product(value, learned)

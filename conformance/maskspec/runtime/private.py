@@ -221,3 +221,8 @@ def set_operation_modes(modes: Sequence[Any]) -> None:
 def loader_iterator() -> Any:
     """The class whose `__next__` gives a DataLoader's batches, with workers or without."""
     return torch.utils.data.dataloader._BaseDataLoaderIter
+
+
+def is_inside_a_transform() -> bool:
+    """Under `vmap` and the like, tensors wrap others, and have no memory of their own."""
+    return torch._C._are_functorch_transforms_active()

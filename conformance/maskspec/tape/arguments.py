@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from copy import copy
@@ -46,7 +47,7 @@ def _parts(tree: Any) -> Mapping[Any, Any]:
     if isinstance(tree, tuple | list):
         is_numbers = bool(tree) and isinstance(tree[0], int | float | str) and len(tree) > 64
         return {} if is_numbers else dict(enumerate(tree))
-    if isinstance(tree, Mapping):
+    if isinstance(tree, dict | UserDict):  # Another mapping may read a file for each key.
         return tree
     is_record = not (callable(tree) or isinstance(tree, Tensor | type(os)))
     return getattr(tree, "__dict__", {}) if is_record else {}

@@ -97,8 +97,13 @@ class Tape:
         if activations:
             self.guards, self.arguments, self._inferring = [], [], 0
 
+    @property
+    def _is_left_to_operations(self) -> bool:
+        """Whether a call gets no node of its own. Inside a transform, its operations still do."""
+        return self._is_busy or not self.is_on or private.is_inside_a_transform()
+
     def module_call(self, module: nn.Module, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        if self._is_busy or not self.is_on:
+        if self._is_left_to_operations:
             return run()
         if not self._calls:
             with self.paused():
@@ -117,7 +122,7 @@ class Tape:
 
     def _function(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
-        if self._is_busy:
+        if self._is_left_to_operations:
             return func(*args, **kwargs)
         if name in _WHOLE and not hasattr(func, "overloadpacket"):
             return self._whole(func, name, args, kwargs)
@@ -129,7 +134,7 @@ class Tape:
 
     def _custom_function(self, apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One node, since its kernels may bypass torch. But checkpointing is given a model."""
-        if self._is_busy or not self.is_on:
+        if self._is_left_to_operations:
             return apply(*args, **kwargs)
         if not any(map(callable, args)):
             return self._whole(apply, "Function", args, kwargs)

@@ -38,7 +38,7 @@ def blame(
     term, given, (row, column), (other_row, step) = read.term, limit.input, victim, culprit
     if not (given.is_certain or limit.is_of_the_layout):
         raise Unsure(too_few_targets(limit))
-    if limit.kind == "pad" and _is_left_out_by_its_id(read):
+    if limit.kind == "pad" and _is_left_out_by_its_id(read, limit):
         return
     if limit.kind == "pad" and _zeros_may_cancel(read, limit, other_row, step):
         raise Unsure(
@@ -95,10 +95,14 @@ def _mend(read: ReadTerm, limit: Limit, is_its_target: bool, reads_later: bool) 
     )
 
 
-def _is_left_out_by_its_id(read: ReadTerm) -> bool:
-    """An EmbeddingBag makes its own mask, which cannot be held."""
-    nodes = (value.node for value in read.draft.prober.step.values if value.node)
-    return any("embedding_bag" in node.name and node["padding_idx"] >= 0 for node in nodes)
+def _is_left_out_by_its_id(read: ReadTerm, limit: Limit) -> bool:
+    """Whether only an EmbeddingBag takes the input in. Its mask is its own, and cannot be held."""
+    derived = descendants(read.streams[limit.input].source.pieces, read.draft.prober.step.values)
+    plain = {value for value in derived if not value.is_learned}
+    entries = [v.node for v in derived - plain if v.node and plain.intersection(v.inputs)]
+    return bool(entries) and all(
+        "embedding_bag" in node.name and node["padding_idx"] >= 0 for node in entries
+    )
 
 
 def _zeros_may_cancel(read: ReadTerm, limit: Limit, row: int, step: int) -> bool:

@@ -113,7 +113,7 @@ class Family:
         def start_watched(process: Any) -> None:
             family._add_to(None)
             target = getattr(process, "_target", None)
-            if not getattr(target, "__module__", "").startswith("torch.utils.data"):
+            if not str(getattr(target, "__module__", "")).startswith("torch.utils.data"):
                 family._started.append(process)
             start(process)
 

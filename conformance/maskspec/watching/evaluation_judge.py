@@ -9,6 +9,7 @@ from maskspec.core.request import Request
 from maskspec.reading.drafts import Drafted
 from maskspec.reading.loss_terms import Declared, ReadTerm
 from maskspec.reading.passes import Pass
+from maskspec.tape.graph import ancestors
 from maskspec.tape.replay import replaying
 from maskspec.watching import judgement
 from maskspec.watching.evaluations import Evaluation
@@ -30,8 +31,8 @@ class EvaluationJudge:
         self._laws = laws
         self._judged: dict[Evaluation, tuple[Judgement, list[ReadTerm]]] = {}
         self._overlaps: dict[Evaluation, Overlap | str] = {}
-        self.doubt = "no prediction meets a target in torch, or leaves torch beside one"
-        """Why an evaluation could not be read."""
+        self.doubt = ""
+        """Why a term of an evaluation could not be read."""
 
     def take(self, evaluations: Sequence[Evaluation], read: Callable[[Pass], Drafted]) -> None:
         for evaluation in (each for each in evaluations if each not in self._judged):
@@ -86,8 +87,6 @@ class EvaluationJudge:
                     )
             except (NoEvidence, TimeoutError) as lack:
                 self._overlaps[evaluation] = str(lack)
-            except Exception as error:  # The script's own data set has raised it.
-                self._overlaps[evaluation] = f"its data could not be read again: {error!r}"
         return self._overlaps[evaluation]
 
     def judgement(self) -> Judgement:
@@ -113,11 +112,17 @@ def _counts_pads(read: ReadTerm) -> bool:
 
 
 def _without_raw_operands(terms: Sequence[ReadTerm]) -> list[ReadTerm]:
-    """Logits and labels that a loss shifts may also leave torch raw, to be shifted there."""
-    losses = [each.term.steps for each in terms if each.draft.parts[0].meeting.form != "paired"]
-    return [
-        each
-        for each in terms
-        if not each.draft.parts[0].meeting.has_left
-        or all(loss.offset == each.term.steps.offset for loss in losses)
-    ]
+    """All but the pairs of logits and labels that a loss shifts, and that also leave torch raw."""
+    losses = [each for each in terms if each.draft.parts[0].meeting.form != "paired"]
+
+    def is_raw(pair: ReadTerm) -> bool:
+        meeting = pair.draft.parts[0].meeting
+        size = meeting.target.size
+        copies = ancestors([meeting.target], lambda v: all(i.size == size for i in v.inputs))
+        return meeting.has_left and any(
+            loss.term.steps.offset != pair.term.steps.offset
+            and {*copies}.intersection(ancestors([loss.draft.parts[0].meeting.target]))
+            for loss in losses
+        )
+
+    return [each for each in terms if not is_raw(each)]

@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, groupby
+from operator import itemgetter
 
 import numpy as np
 
@@ -39,8 +40,9 @@ class Experimenter:
         is_routed = bool(prober.choices) or not (reads is None or reads.is_general)
         first_rounds = _ROUNDS_WITH_CHOICES if is_routed else _ROUNDS_OF_EVERY_BATCH
         for number, (steps, judged) in enumerate(self._rounds(read, law_id, limit, is_open), 1):
-            if victims := self._victims(read, limit, steps, judged, number):
-                self._expect_innocent(read, law_id, limit, steps, victims, number)
+            victims = self._victims(read, limit, steps, judged, number)
+            for _, of_a_row in groupby(victims, itemgetter(0)):
+                self._expect_innocent(read, law_id, limit, steps, next(of_a_row), number)
             if number == first_rounds:
                 holds = limit.is_of_the_layout
                 reads = prober.reads(
@@ -107,11 +109,11 @@ class Experimenter:
         law_id: str,
         limit: Limit,
         steps: Bools,
-        victims: list[list[int]],
+        moved: list[int],
         number: int,
     ) -> None:
         """Narrow the perturbation to one cell. What only other rows move breaks another law."""
-        row, column = victims[0]
+        row, column = moved
         victim = np.zeros_like(limit.judged)
         victim[row, column] = True
 

@@ -149,6 +149,7 @@ class Interception:
                 self._keep_as_found(module)
                 is_recorded = not self.evaluations.before_call(module)
                 if current := self.evaluations.current:
+                    self._look_around()
                     self._on_evaluation(current)
             is_recorded = is_recorded and (self.is_reading or current is not None)
             self.tape.start()
@@ -219,7 +220,7 @@ class Interception:
             self._count_pass()
             if self.paused:
                 return run_pass()
-            self.nearby = self.nearby or {id(value): value for value in _held_by_callers()}
+            self._look_around()
             found = taken_off(self.tape, losses) if self.is_reading else None
             self.evaluations.before_backward(ancestors(map(self.tape.tensors.value_of, losses)))
             self.loaders.note_backward()
@@ -250,6 +251,11 @@ class Interception:
         if is_updated:
             self._weights.put_back()
             self._end_update()
+
+    def _look_around(self) -> None:
+        """A tokenizer may be among what the script holds."""
+        if not (self.updates or self.pending):
+            self.nearby = {id(value): value for value in _held_by_callers()}
 
     def _count_pass(self) -> None:
         self._before_pass()

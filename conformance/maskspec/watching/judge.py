@@ -23,6 +23,7 @@ from maskspec_spec.laws.evaluation import EVALUATION_LAWS
 
 _LABEL_BYTES = 2**27
 _CRASHED = "maskspec itself crashed"
+_NO_SCORE = "no prediction meets a target in torch, or leaves torch beside one"
 
 
 class Judge:
@@ -64,7 +65,7 @@ class Judge:
 
     def has_seen_the_evaluation(self) -> bool:
         """A script that has scored only its training data may yet score other data."""
-        with self._apart_from_the_script():
+        with self._leaving_trainings_verdict():
             self._evaluations.take(self._interception.evaluations.read, self.read)
             return self._evaluations.has_an_unseen_one
         return True
@@ -74,13 +75,15 @@ class Judge:
         found, evaluations = Judgement(), self._interception.evaluations
         why = "evaluation was not asked for"
         if self.wants_evaluation:
-            why = f"evaluation was not reached: {ending}"
-            with self._apart_from_the_script():
+            with self._leaving_trainings_verdict():
                 evaluations.end_the_batch()
                 self._evaluations.take(evaluations.read, self.read)
                 found = self._evaluations.judgement()
+            why, doubt = f"evaluation was not reached: {ending}", self._evaluations.doubt
             if evaluations.found:
-                why = f"its evaluation could not be read: {self._evaluations.doubt}"
+                why = f"its evaluation could not be read: {doubt or _NO_SCORE}"
+            if doubt and found.evaluated:
+                found.training_only = f"a part of its evaluation could not be read: {doubt}"
         if not found.evaluated:
             found.training_only = why
             found.findings += [Finding(law.id, "skipped", why) for law in self._of_evaluation]
@@ -106,3 +109,13 @@ class Judge:
                 yield
             except Exception as error:
                 self.own_error = error
+
+    @contextmanager
+    def _leaving_trainings_verdict(self) -> Iterator[None]:
+        """A crash of ours on an evaluation is one more reason why it could not be read."""
+        earlier = self.own_error
+        with self._apart_from_the_script():
+            yield
+        if self.own_error is not earlier:
+            self._evaluations.doubt = f"{_CRASHED}: {self.own_error!r}"
+            self.own_error = earlier

@@ -77,9 +77,11 @@ class Loaders:
 
     def note_backward(self) -> None:
         """An epoch that has ended before the first backward pass was preparation, unless it is
-        the last, which a trainer has read ahead.
+        the last, which a trainer has read ahead. Before the first, any may have been peeked at.
         """
         fetched = [each for each in self._fetched if each not in self._evaluated]
+        if not self._feeding:
+            fetched = fetched[-1:]
         self._feeding = [e for e in fetched if not e.is_over] or fetched[-1:] or self._feeding
         self.training |= dict.fromkeys(each.loader for each in self._feeding)
         self._fetched.clear()

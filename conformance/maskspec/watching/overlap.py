@@ -91,10 +91,12 @@ def overlap(
     if known.share < 1 and share <= tolerance.MOST_SEEN:
         limit = f"{MOST_ROWS:,} rows or {MOST_CELLS:,} values"
         raise NoEvidence(f"the training data has more than {limit}, and those showed no overlap")
+    is_telling = _are_telling(own, known)
+    require(is_seen.any() or is_telling.any(), "its rows are so short that they recur by chance")
     example = _shown(
         own.rows[is_seen.argmax()], fields, tokenizer if read.term.are_classes else None
     )
-    is_whole = share >= tolerance.WHOLLY_SEEN * known.share * float(_are_telling(own, known).mean())
+    is_whole = share >= tolerance.WHOLLY_SEEN * known.share * float(is_telling.mean())
     return Overlap(
         MicroBatch(read.term.batch.partition(",")[0], []), len(own.rows), share, is_whole, example
     )
@@ -139,11 +141,8 @@ def _rows(loader: Any, fields: Fields, most: int) -> Rows:
         else {"sampler": groups, "batch_size": None}
     )
     rows, cells, read = list[list[Array]](), 0, 0
-    for group, batch in zip(
-        groups,
-        data.DataLoader(loader.dataset, collate_fn=loader.collate_fn, **batching),
-        strict=False,
-    ):
+    again = data.DataLoader(loader.dataset, collate_fn=loader.collate_fn, **batching)
+    for group, batch in zip(groups, _batches(again), strict=False):
         arrays = _arrays(batch)
         series = [each.of(arrays) for each in (*fields.inputs, fields.targets)]
         if any(each is None for each in series) or cells > MOST_CELLS:
@@ -153,6 +152,13 @@ def _rows(loader: Any, fields: Fields, most: int) -> Rows:
         cells += sum(each.size for each in arrays.values())
         read += len(group) if loader.batch_sampler else 1
     return Rows(rows, read / max(count, 1))
+
+
+def _batches(loader: Any) -> Iterator[Any]:
+    try:
+        yield from loader
+    except Exception as error:  # The script's own data set has raised it.
+        raise NoEvidence(f"its data could not be read again: {error!r}") from error
 
 
 def _index_groups(loader: Any, most: int) -> tuple[list[Any], int]:
@@ -180,11 +186,9 @@ def _without_pads(series: Any) -> Iterator[Array]:
     pad = np.unique(series[:, [0, -1]][(ends < series.shape[1]) | (starts > 0)], return_counts=True)
     filler = pad[0][pad[1].argmax()] if len(pad[0]) and series.shape[1] > 1 else np.nan
     for row, start, end in zip(series, starts, ends, strict=True):
-        yield row[
-            start + (row[0] == filler) if row[0] == filler else 0 : end - 1
-            if row[-1] == filler
-            else None
-        ]
+        first = start + 1 if row[0] == filler else 0
+        stop = end - 1 if row[-1] == filler else len(row)
+        yield row[first:stop]
 
 
 def _surprises(own: Rows, known: Rows, place: int) -> list[Array]:
