@@ -49,7 +49,7 @@ def types(session):
 @nox.session
 def tests(session):
     """`-- --seeds 20` runs the catalogues on more seeds."""
-    install(session, "tests", extras="test,hf")
+    install(session, "tests", extras="test,hf,tables")
     # Each core has a worker already, so further threads would only wait for one another.
     one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     session.run("pytest", "-q", "-n", "auto", "--dist=worksteal", *session.posargs, env=one_thread)

@@ -1,10 +1,11 @@
 """The executable specification of causal masks, padding masks and input/target shifts.
 
-It has three verbs:
+It has four verbs:
 
     maskspec.check(make_mask, "causal_mask")     # a function, against a contract
     maskspec.audit(model, maskspec.ids(50257))   # a whole model, for leaks
     maskspec.watch(trainer.train)                # a training step, on its own batches
+    maskspec.compare(generate, prompts)          # any function of a batch, alone and padded
 """
 
 from importlib import import_module
@@ -13,10 +14,12 @@ from typing import TYPE_CHECKING
 
 from maskspec.auditing.audit import audit
 from maskspec.checking.check import check
-from maskspec.cli.pytest_gate import audit_tests, check_tests, watch_tests
+from maskspec.cli.pytest_gate import audit_tests, check_tests, compare_tests, watch_tests
+from maskspec.comparing.compare import compare
 from maskspec.hugging_face.wiring import causal_lm, encoder, seq2seq_lm
 from maskspec.leakage.examples import like
 from maskspec.reporting.report import ConformanceError, LawResult, Report
+from maskspec.tables.frame import frame
 from maskspec.watching.watch import watch
 from maskspec_spec.errors import SetupError
 from maskspec_spec.streams import ids, reals, times
@@ -31,7 +34,10 @@ __all__ = [
     "causal_lm",
     "check",
     "check_tests",
+    "compare",
+    "compare_tests",
     "encoder",
+    "frame",
     "ids",
     "like",
     "reals",

@@ -1,4 +1,4 @@
-"""One pytest item for each law, on the same engine as `check` and `audit`."""
+"""One pytest item for each law, on the same engine as the verbs."""
 
 import os
 import pickle
@@ -10,10 +10,12 @@ from typing_extensions import Unpack
 
 from maskspec.auditing.audit import audit
 from maskspec.checking.check import check
+from maskspec.comparing.compare import compare, law_for
 from maskspec.core.keywords import CheckOptions, ContractName
 from maskspec.core.request import selected_laws
 from maskspec.reporting.report import Report
 from maskspec.reporting.text import failure_lines, printable
+from maskspec.tables.frame import Frame
 from maskspec.undo.notes import needs_attention
 from maskspec.watching.watch import watch
 from maskspec_spec.contracts import contract_named
@@ -39,9 +41,22 @@ def check_tests(
 
 def audit_tests(fn: Callable[..., Any], streams: Any, **options: Any) -> Callable[..., None]:
     """As `check_tests`, for `audit`: `test_model = audit_tests(model, ids(1000))`."""
+    contract = "table" if isinstance(streams, Frame) else "model"
     return _tests(
-        lambda **given: audit(fn, streams, **given), "model", options, ("seed", "seconds")
+        lambda **given: audit(fn, streams, **given), contract, options, ("seed", "seconds")
     )
+
+
+def compare_tests(
+    fn: Callable[[list[Any]], Any], examples: Any, **options: Any
+) -> Callable[..., None]:
+    """As `check_tests`, for `compare`: `test_padding = compare_tests(generate, prompts)`."""
+    law = law_for(options.get("against"), options.get("accept"))
+
+    def run(laws: list[str], **given: Any) -> Report:
+        return compare(fn, examples, **given)
+
+    return _tests(run, "batch", options | {"laws": [law.id]}, ("seed", "seconds"))
 
 
 def watch_tests(train: Callable[[], object], **options: Any) -> Callable[..., None]:

@@ -10,7 +10,7 @@ from maskspec_spec.laws import LAWS, laws_of
 
 
 def _ordered(contract: str | None) -> list[Law[Any]]:
-    subjects = [*CONTRACTS, "model", "train"]
+    subjects = [*CONTRACTS, "model", "train", "batch", "table"]
     if contract is not None and contract not in subjects:
         raise unknown("contract", contract, subjects)
     laws = {law.id: law for name in ([contract] if contract else subjects) for law in laws_of(name)}

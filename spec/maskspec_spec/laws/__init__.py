@@ -9,11 +9,11 @@ from maskspec_spec.law import LAWS, Law
 __all__ = ["LAWS", "laws_of"]
 
 _OF_FUNCTIONS = ("masks", "attention", "masking", "shifts", "labels", "loss", "logprobs", "calls")
-for _family in (*_OF_FUNCTIONS, "models", "training"):
+for _family in (*_OF_FUNCTIONS, "models", "training", "batches"):
     import_module(f"{__name__}.{_family}")
 
 
 def laws_of(contract: str) -> list[Law[Any]]:
-    """The laws of a contract, of "model" or of "train", the most telling first."""
+    """The laws of a contract, or of "model", "train", "batch" or "table", the most telling first."""
     own = [law for law in LAWS.values() if contract in law.contracts]
     return sorted(own, key=lambda law: law.rank)

@@ -1,0 +1,81 @@
+"""The calls, time and memory of an audit of a million rows.
+
+Memory is the peak of the resident set above that of one plain call, in copies of the table. Each
+measurement has a process of its own.
+"""
+
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import psutil
+
+from maskspec import audit, frame
+
+ROWS = 1_000_000
+
+
+def table_of(library, features, rows):
+    random = np.random.default_rng(0)
+    columns = {
+        "t": np.arange(rows) // 2,
+        "user": random.integers(1000, size=rows),
+        "y": random.integers(2, size=rows),
+        **{f"x{at}": random.normal(size=rows) for at in range(features)},
+    }
+    return pd.DataFrame(columns) if library == "pandas" else pl.DataFrame(columns)
+
+
+def peak_of(work):
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def sample():
+        while not done.wait(0.001):
+            sizes.append(process.memory_info().rss)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    result = work()
+    done.set()
+    sampler.join()
+    return result, max(sizes) - sizes[0]
+
+
+def measure(library, features, kind):
+    calls = []
+
+    def fn(table):
+        calls.append(1)
+        x = table["x0"]
+        feature = x - x.mean() if kind == "scaler" else x - x.shift(2)
+        return table.assign(f=feature) if library == "pandas" else table.with_columns(f=feature)
+
+    def run(table):
+        return audit(fn, frame(table, time="t", before=["y"]), raises=False)
+
+    run(table_of(library, features, 50))  # It loads the code.
+    table = table_of(library, features, ROWS)
+    _, plain = peak_of(lambda: fn(table))
+    calls.clear()
+    start = time.perf_counter()
+    report, peak = peak_of(lambda: run(table))
+    size = ROWS * 8 * len(table.columns)
+    cells = library, len(table.columns), kind, report.status, len(calls)
+    measured = f"{time.perf_counter() - start:.0f}", f"{(peak - plain) / size:.1f}"
+    print("|", " | ".join(map(str, (*cells, *measured))), "|", flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        measure(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    else:
+        print("| frame | columns | feature | verdict | calls | seconds | copies |")
+        print("|---" * 7 + "|", flush=True)
+        for library in ("pandas", "polars"):
+            for features, kind in (("1", "lag"), ("7", "lag"), ("7", "scaler")):
+                subprocess.run([sys.executable, __file__, library, features, kind], check=True)

@@ -1,0 +1,1 @@
+"""`compare`: any function of a batch, against itself on one example or against another route."""

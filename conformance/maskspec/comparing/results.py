@@ -1,0 +1,132 @@
+"""Any result as a plain copy: dicts, lists, arrays of numbers, and values that `==` compares."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, fields, is_dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from maskspec.core.arrays import dtype_name, is_tensor, to_numpy
+from maskspec.core.precision import precision_of, typical_size
+from maskspec.reporting.pictures import listed
+from maskspec_spec.errors import SetupError
+from maskspec_spec.floats import Array
+
+_LONGEST_SHOWN = 200
+
+
+@dataclass(frozen=True)
+class Numbers:
+    values: Array
+    precision: str
+    typical: float
+    """The size of a cell of the whole array, of which this may be a row."""
+
+    def rows(self) -> list["Numbers"]:
+        return [replace(self, values=np.asarray(row)) for row in self.values]
+
+
+def plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | bytes | type):
+        return value
+    if isinstance(value, Mapping):
+        return {key: plain(part) for key, part in value.items()}
+    if is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, tuple):  # Its numbers are unrelated, as a loss and a count are.
+        return list(map(plain, value))
+    if isinstance(value, Sequence | Iterator):
+        items = list(value)
+        kinds = set(map(type, items))
+        are_numbers = kinds and all(issubclass(kind, int | float | np.number) for kind in kinds)
+        if are_numbers and (array := np.array(items)).dtype != object:
+            return plain(array)
+        return list(map(plain, items))
+    if is_tensor(value):
+        if value.is_nested:
+            return plain(value.unbind())
+        value = value.to_dense()
+        if value.is_complex():
+            return plain(value.numpy(force=True))
+        return _numbers(to_numpy(value), dtype_name(value.dtype))
+    if hasattr(value, "toarray"):  # A sparse matrix.
+        return plain(value.toarray())
+    if isinstance(value, Real | complex) or hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.kind == "c":
+            array = np.stack([array.real, array.imag], axis=-1)
+        if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16":
+            return _numbers(to_numpy(array), array.dtype.name)
+        if array.dtype.kind in "mM":
+            array = array.astype(str)
+        return plain(array.tolist()) if array.ndim else array.item()
+    if type(value).__eq__ is object.__eq__ and hasattr(value, "__dict__"):
+        return plain({name: part for name, part in vars(value).items() if name[0] != "_"} or None)
+    return deepcopy(value)
+
+
+def _numbers(values: Array, dtype: str) -> Numbers:
+    return Numbers(values, precision_of(values, dtype), typical_size(values))
+
+
+def as_list(result: Any) -> list[Any] | None:
+    """The items of a list, or the rows of an array."""
+    if isinstance(result, Numbers) and result.values.ndim:
+        return result.rows()
+    return result if isinstance(result, list) else None
+
+
+def rows_at(alone: Any, batch: Any, place: int, count: int, path: str = "") -> tuple[Any, Any]:
+    """One example's part of its result alone, and of the result for a batch of `count`.
+
+    It takes both to tell a pair of arrays from the results of two examples.
+    """
+    if alone is None and batch is None:
+        return None, None
+    ones, rows = as_list(alone), as_list(batch)
+    if ones is not None and rows is not None and (len(ones), len(rows)) == (1, count):
+        return ones[0], rows[place]
+    if isinstance(alone, dict) and isinstance(batch, dict) and alone.keys() == batch.keys():
+        pairs = {k: rows_at(alone[k], batch[k], place, count, f"{path}[{k!r}]") for k in alone}
+        return {k: one for k, (one, _) in pairs.items()}, {k: row for k, (_, row) in pairs.items()}
+    if isinstance(alone, list) and isinstance(batch, list) and len(alone) == len(batch) > 0:
+        parts = rows_at(dict(enumerate(alone)), dict(enumerate(batch)), place, count, path)
+        return list(parts[0].values()), list(parts[1].values())
+    raise SetupError(
+        f"fn must return one result for each example, but result{path} is {outline(batch)} for "
+        f"{count} examples, and {outline(alone)} for 1. To judge one value for a whole batch, "
+        "give a second route to it as against="
+    )
+
+
+def outline(result: Any) -> str:
+    if isinstance(result, Numbers):
+        return f"of shape {result.values.shape}" if result.values.ndim else "one number"
+    if isinstance(result, dict):
+        return f"a dict of {shown(list(result))}"
+    return f"a list of {len(result)}" if isinstance(result, list) else shown(result)
+
+
+def holds_a_value(result: Any) -> bool:
+    """Whether there is anything in it but None and NaN."""
+    if isinstance(result, Numbers):
+        return bool((result.values == result.values).any())
+    if isinstance(result, dict | list):
+        return any(map(holds_a_value, result.values() if isinstance(result, dict) else result))
+    return result is not None
+
+
+def shown(value: Any) -> str:
+    """On one short line."""
+    if isinstance(value, Numbers):
+        text = listed(value.values)
+    elif isinstance(value, dict):
+        text = "{" + ", ".join(f"{key!r}: {shown(part)}" for key, part in value.items()) + "}"
+    elif isinstance(value, list):
+        text = "[" + ", ".join(map(shown, value[:_LONGEST_SHOWN])) + "]"
+    else:
+        text = repr(value)
+    half = _LONGEST_SHOWN // 2
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:half]} ... {text[-half:]}"

@@ -1,0 +1,72 @@
+"""Looking into a call that uses torch, and running it in float64. Importing this loads torch."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from maskspec.leakage.observation import Observation
+from maskspec.runtime import private, rewrites
+from maskspec.runtime.dispatched import operator_of
+from maskspec.runtime.snapshot import Snapshot
+from maskspec_spec.tolerance import rounding_floor
+
+_SAMPLERS = ("multinomial", "bernoulli", "exponential", "native_dropout")
+_CHOICES = ("argmax", "argmin", "max", "min", "topk", "sort")
+
+
+@dataclass
+class Operations(Observation):
+    chooses: bool = False
+    chooses_among_nan: bool = False
+
+    @property
+    def samples(self) -> bool:
+        """Other draws may leave the result alone, as a DataLoader's seed does."""
+        return any(isinstance(draw, tuple) and draw[0] in _SAMPLERS for draw in self.draws)
+
+    def record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        operator = operator_of(func)
+        if self.in_float64 and (operator.is_view or operator.name == "index"):
+            return func(*args, **kwargs)  # It reads a weight as it is stored, and rounds nothing.
+        if operator.name in _CHOICES and args[0].is_floating_point():
+            self.chooses = True
+            self.chooses_among_nan |= bool(args[0].isnan().any())
+        return super().record(func, args, kwargs)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with private.compilation(False), private.OperationMode(self.record):
+            yield
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    """Each module is put back afterwards, so that it keeps no table that it made in float64."""
+    seen: set[int] = set()
+    with ExitStack() as stack:
+
+        def remember(module: torch.nn.Module, _: object) -> None:
+            if id(module) not in seen:
+                seen.add(id(module))
+                stack.callback(Snapshot([module]).restore)
+
+        stack.enter_context(register_module_forward_pre_hook(remember))
+        with private.compilation(False), private.FunctionMode(_widened_with_steady_ties):
+            yield
+
+
+def _widened_with_steady_ties(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Even float64 tips a true tie either way. Scores that nearly tie are made equal instead."""
+    name, axis = getattr(func, "__name__", ""), args[1] if args[1:] else kwargs.get("dim")
+    is_choice = name in ("argmax", "argmin") or (name in ("max", "min") and isinstance(axis, int))
+    if is_choice and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        scores = args[0].double()
+        best = (scores.amax if "max" in name else scores.amin)(() if axis is None else axis, True)
+        margin = rounding_floor("float32") * best.abs().nan_to_num(posinf=0)
+        args = (torch.where((scores - best).abs() <= margin, best, scores), *args[1:])
+    return rewrites.in_float64(func, args, kwargs)

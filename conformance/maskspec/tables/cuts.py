@@ -1,0 +1,87 @@
+"""Where to cut a table. A leak may touch few rows, so cuts are aimed at the rows that stand out."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, zip_longest
+
+import narwhals as nw
+import numpy as np
+
+from maskspec.tables.columns import CHUNK, Column, chunks, differing, holding, missing
+from maskspec.tables.outputs import Output
+from maskspec.tables.table import Table
+from maskspec_spec.floats import Bools
+
+_PICKS = 4
+_CATEGORIES = (nw.String, nw.Categorical, nw.Enum, nw.Boolean)
+
+
+class Cuts:
+    """A cut is an event. Each kind of row offers a few, and the kinds take turns."""
+
+    def __init__(self, table: Table, output: Output, seed: int) -> None:
+        self.table, self.random = table, np.random.default_rng(seed)
+        self.judged = table.events >= table.first
+        computed = [c for name, c in output.columns.items() if c is not table.columns.get(name)]
+        inputs = [column for name, column in table.columns.items() if name != table.time]
+        self.gaps = [self._among(missing(column)) for column in inputs]
+        self.odd = [self._among(rows) for column in inputs for rows in _odd_rows(column)]
+        if output.places is not None:
+            self.gaps.append(self._among(output.places < 0))
+        for column in computed:
+            for rows in (missing(column), *_odd_rows(column)):
+                self.odd.append(self._among(rows if output.places is None else rows[output.places]))
+
+    def _among(self, rows: Bools) -> tuple[int, list[int]]:
+        """How many rows are of a kind, and the events of a few."""
+        found = np.flatnonzero(rows & self.judged)
+        picked = self.random.choice(found, min(len(found), _PICKS), replace=False)
+        return len(found), self.table.events[picked].tolist()
+
+    def _chosen(self, count: int, last: int, *aims: Iterable[int]) -> list[int]:
+        first = self.table.first
+        fixed = [(first + last) // 2, first, last]
+        spread = first + self.random.choice(last - first + 1, min(count, last - first + 1), False)
+        aimed = (cut for cut in _in_turn([*aims]) if first <= cut <= last)
+        leading = list(dict.fromkeys([*fixed, *aimed]))[: count - count // 6]
+        return list(dict.fromkeys([*leading, *spread.tolist()]))[:count]
+
+    def of_the_future(self, count: int) -> list[int]:
+        """Later rows are hidden from a cut. An odd row may be the one that reads, or is read."""
+        odd = (cut - back for cut in _rarest_first(self.odd) for back in (0, 1))
+        return self._chosen(count, self.table.last - 1, _rarest_first(self.gaps), odd)
+
+    def of_the_target(self, count: int) -> list[int]:
+        """Rows of one time that are alike in some column may be one answer, logged twice."""
+        table, ties = self.table, []
+        if table.last + 1 < table.size:
+            order = table.events.argsort(kind="stable").astype(np.int32)
+            is_tied = np.diff(table.events[order]) == 0
+            rows, following = order[:-1][is_tied], order[1:][is_tied]
+            for column in table.columns.values():
+                alike = np.zeros(table.size, bool)
+                for part in chunks(len(rows)):
+                    alike[rows[part]] = ~differing(column[rows[part]], column[following[part]])
+                ties.append(self._among(alike))
+        others = _in_turn([_rarest_first(self.gaps), _rarest_first(self.odd)])
+        return self._chosen(count, table.last, _rarest_first(ties), others)
+
+
+def _rarest_first(kinds: list[tuple[int, list[int]]]) -> Iterator[int]:
+    return _in_turn([events for _, events in sorted(kinds)])
+
+
+def _in_turn(kinds: list[Iterable[int]]) -> Iterator[int]:
+    return (cut for cut in chain.from_iterable(zip_longest(*kinds)) if cut is not None)
+
+
+def _odd_rows(column: Column) -> Iterator[Bools]:
+    """Those that hold its lowest, its highest or its rarest value, or 0."""
+    values: list[object] = []
+    if column.dtype.is_numeric() and not missing(column).all():
+        values += [column.min(), column.max(), 0]
+    is_key = column.dtype.is_integer() or column.dtype in _CATEGORIES
+    # Counting a column of distinct values would take several copies of it.
+    if is_key and column.head(CHUNK).n_unique() < CHUNK // 2:
+        counts = column.drop_nulls().alias("value").value_counts(sort=True, name="count")
+        values += counts.filter(counts["count"] > 0)["value"].tail(1).to_list()
+    return (holding(column, value) for value in values)

@@ -1,0 +1,97 @@
+"""The first calls on a table: how the function's rows are matched, and whether it repeats."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from maskspec.core.request import Request
+from maskspec.tables.columns import are_identical, chunks, differing
+from maskspec.tables.experiments import Experiments
+from maskspec.tables.outputs import Output, Subject
+from maskspec.tables.table import Perturbation, Table
+from maskspec_spec.law import Unsure, Violation
+
+
+def probed(request: Request, table: Table) -> tuple[Experiments, bool]:
+    """Also whether it orders its result itself, which has nothing to find a row by."""
+    subject = Subject(request, table)
+    subject.keeps_labels = table.is_pandas and _keeps_labels(subject)
+    base = subject.call(table.copy)
+    if base.places is not None and (base.places < 0).all():
+        raise Violation("no row of fn's result has a label or a time of the table: keep its index")
+    passed_on = [name for name in base.columns if _is_passed_on(table, base, name)]
+    # The answers may ride along beside the features, as they do after `assign`.
+    unjudged = [name for name in passed_on if name in table.before]
+    if base.places is None:  # The user's own columns then serve, and a copy is freed.
+        base = replace(base, columns=base.columns | {n: table.columns[n] for n in passed_on})
+    experiments = Experiments(subject, base, unjudged if len(passed_on) < len(base.columns) else [])
+    if experiments.leak_in(subject.call(table.copy), np.ones(table.size, bool)):
+        raise Unsure("equal calls give different results: give fn a fixed seed, and no state")
+    is_by_position = not subject.keys and not subject.keeps_labels
+    orders_itself = is_by_position and _ignores_the_order_given(subject, base)
+    if orders_itself and _is_reordered(subject, base):
+        raise Violation(
+            "fn seems to sort its rows, and returns nothing to match them by: keep the table's "
+            "index or its order of rows, or return its time and key columns too"
+        )
+    return experiments, orders_itself
+
+
+def _keeps_labels(subject: Subject) -> bool:
+    """`merge` and `reset_index` number rows afresh, which may look like the table's own labels."""
+    given = subject.table.copy()
+    if given.index.dtype.kind in "iu":
+        given.index = given.index.astype(np.int64) - int(given.index.max()) - 1
+    try:
+        result = subject.run(given.copy(deep=False))
+    except Violation:  # It looks up a label.
+        return True
+    index: Any = getattr(result, "index", None)
+    if not hasattr(index, "nlevels"):
+        return False
+    is_numbered = index.dtype.kind in "iu" and index.name is None and bool((index >= 0).all())
+    return not is_numbered
+
+
+def _is_passed_on(table: Table, base: Output, name: Any) -> bool:
+    if name not in table.columns:
+        return False
+    given, returned = table.columns[name], base.columns[name]
+    if base.places is None:
+        return are_identical(given, returned)
+    kept = (part.start + np.flatnonzero(base.places[part] >= 0) for part in chunks(table.size))
+    return not any(differing(given[r], returned[base.places[r]]).any() for r in kept if len(r))
+
+
+def _ignores_the_order_given(subject: Subject, base: Output) -> bool:
+    try:
+        other = subject.call(lambda: subject.table.copy()[::-1])
+    except Violation:
+        return False
+    return not _moved(base, other).any()
+
+
+def _is_reordered(subject: Subject, base: Output) -> bool:
+    """Changing the later half then moves many early places, and leaves as many late ones."""
+    table = subject.table
+    is_late = table.events > (table.last - 1) // 2
+    names = tuple(name for name in table.columns if name != table.time)
+    floats = tuple(name for name in names if table.columns[name].dtype.is_float())
+    change = Perturbation(np.flatnonzero(is_late), (*floats, *table.before) or names, "mixed")
+    try:
+        moved = _moved(base, subject.call(lambda: table.perturbed(change)))
+    except Violation:
+        return False
+    stray, still = int((moved & ~is_late).sum()), int((~moved & is_late).sum())
+    return still >= stray > max(table.size // 20, 2)
+
+
+def _moved(base: Output, other: Output) -> Any:
+    shared = [(c, other.columns[name]) for name, c in base.columns.items() if name in other.columns]
+    size = len(next(iter(base.columns.values())))
+    moved = np.zeros(size, bool)
+    for one, again in shared:
+        for part in chunks(size):
+            moved[part] |= differing(one[part], again[part], (1e-9, 0))
+    return moved

@@ -1,0 +1,199 @@
+"""The user's table in events, and the copies of it that a function is given."""
+
+from dataclasses import dataclass
+from datetime import date, datetime
+from functools import cache
+from typing import Any, Literal
+
+import narwhals as nw
+import numpy as np
+
+from maskspec.tables.columns import CHUNK, Column, chunks, columns_of, differing, holding, missing
+from maskspec.tables.frame import Frame
+from maskspec_spec.errors import SetupError
+from maskspec_spec.floats import Array, Bools
+
+Style = Literal["high", "low", "mixed"]
+"""New values are a column's highest, its lowest, or those of other rows."""
+
+
+@dataclass(frozen=True)
+class Perturbation:
+    rows: Array
+    columns: tuple[Any, ...]
+    style: Style
+    goes_past_range: bool = False
+    """Floats then pass the column's own highest or lowest, as a running maximum needs."""
+
+
+class Table:
+    def __init__(self, declared: Frame) -> None:
+        self.native, self.time, self.before = declared.table, declared.time, declared.before
+        self.is_pandas = nw.dependencies.is_pandas_dataframe(self.native)
+        self.columns, self.size = columns_of(self.native), len(self.native)
+        self.times = self._times()
+        self.events = self._events()
+        """For each row, the rank of its time among the distinct times."""
+        self.last = int(self.events.max(initial=0))
+        self.first = self._first_judged(declared.since)
+        if self.first >= self.last:
+            since = "" if declared.since is None else f" since {declared.since!r}"
+            raise SetupError(f"the table needs rows at two times at least{since}")
+        self.extremes = cache(self._extremes)
+
+    def _times(self) -> Column | None:
+        if self.time is None or self.time in self.columns:
+            return None if self.time is None else self.columns[self.time]
+        level = self.native.index.get_level_values(self.time)
+        times: Column = nw.from_native(level.to_series(), series_only=True)
+        return times
+
+    def _events(self) -> Array:
+        times = self.times
+        if times is None or not self.size:
+            return np.arange(self.size, dtype=np.int32)
+        if missing(times).any():
+            raise SetupError(f"the time {self.time!r} has missing values: drop or fill those rows")
+        is_text = times.dtype == nw.String or (
+            times.dtype == nw.Categorical and not nw.is_ordered_categorical(times)
+        )
+        if is_text and not _sorts_as_dates(times.cast(nw.String)):
+            raise SetupError(
+                f"the time {self.time!r} is text or a category, such as {times[0]!r}, which may "
+                "not sort in order of time: convert it to dates or numbers"
+            )
+        try:
+            if is_text or times.dtype == nw.Categorical:
+                times = times.cast(nw.String) if is_text else _codes(times)
+            order = _sorting(times)
+        except TypeError as error:
+            raise SetupError(f"the time {self.time!r} cannot be sorted: {error}") from error
+        is_new = np.zeros(self.size, bool)
+        for part in chunks(self.size - 1):
+            is_new[1:][part] = differing(times[order[part]], times[order[1:][part]])
+        events = np.empty(self.size, np.int32)
+        events[order] = is_new.cumsum(dtype=np.int32)
+        return events
+
+    def _first_judged(self, since: Any) -> int:
+        if since is None:
+            return 0
+        try:
+            if self.times is None:
+                is_judged = self.events >= range(self.size + 1)[min(since, self.size)]
+            else:
+                is_judged = (self.times >= _like(since, self.times[0])).to_numpy().astype(bool)
+        except Exception as error:  # polars has errors of its own.
+            kind = "the number of a row" if self.times is None else f"like {self.times[0]!r}"
+            raise SetupError(f"since must be {kind}, not {since!r}: {error}") from error
+        return int(self.events.min(where=is_judged, initial=self.last))
+
+    def _extremes(self, name: Any) -> tuple[int, int] | None:
+        """The rows of a column's lowest and highest value, or of any two that differ."""
+        column, present = self.columns[name], ~missing(self.columns[name])
+        if not present.any():
+            return None
+        if column.dtype.is_numeric() and column.min() != column.max():
+            low, high = (int(holding(column, end).argmax()) for end in (column.min(), column.max()))
+            return low, high
+        first = int(present.argmax())
+        for wanted in (present, ~present):
+            if (others := self.unlike(name, first) & wanted).any():
+                return first, int(others.argmax())
+        return None
+
+    def unlike(self, name: Any, row: int) -> Bools:
+        column = self.columns[name]
+        same = column[np.full(min(CHUNK, self.size), row)]
+        parts = (column[part] for part in chunks(self.size))
+        return np.concatenate([differing(part, same[: len(part)]) for part in parts])
+
+    def copy(self, kept: Bools | None = None) -> Any:
+        if not self.is_pandas:
+            return self.native.clone() if kept is None else self.native.filter(kept)
+        if kept is None:
+            return self.native.copy()
+        part = self.native.take(np.flatnonzero(kept))
+        # A function may rely on rows that are numbered from 0, if the table's are.
+        is_numbered = self.native.index.equals(self.native.reset_index(drop=True).index)
+        return part.reset_index(drop=True) if is_numbered and not part.index.name else part
+
+    def perturbed(self, change: Perturbation) -> Any:
+        given = self.copy()
+        for name in change.columns:
+            column = self._later(change) if name == self.time else self._other(name, change)
+            if self.is_pandas:
+                given[name] = column.to_native().set_axis(given.index)
+            else:
+                given = given.with_columns(column.to_native())
+        return given
+
+    def _other(self, name: Any, change: Perturbation) -> Column:
+        """Values are taken from the column itself, so that any dtype stays as it is."""
+        column, rows = self.columns[name], change.rows
+        low, high = self.extremes(name) or (0, 0)
+        wanted, otherwise = (low, high) if change.style == "low" else (high, low)
+        if change.goes_past_range and column.dtype.is_float():
+            least, most = float(column.min()), float(column.max())
+            span = most - least or 1.0
+            below = least / 2 if least > 0 else least - span
+            if change.style != "mixed" and np.isfinite(span):
+                value = below if change.style == "low" else most + span
+                return self._replaced(column, rows, column.is_null().cast(column.dtype) * 0 + value)
+        donors = np.arange(self.size, dtype=np.int32)
+        for part in (rows[each] for each in chunks(len(rows))):
+            # A row's new value does not depend on which other rows change.
+            taken = (part.astype(np.int64) * 2654435761 + 12345) % self.size
+            if change.style != "mixed":
+                taken[:] = wanted
+            for fallback in (wanted, otherwise):
+                taken[~differing(column[part], column[taken])] = fallback
+            donors[part] = taken
+        return column[donors]
+
+    def _later(self, change: Perturbation) -> Column:
+        """Times move on by the table's last interval, so later events keep their order."""
+        times = self.columns[self.time]
+        last, before = (int((self.events == self.last - n).argmax()) for n in (0, 1))
+        return self._replaced(times, change.rows, times + (times[last] - times[before]))
+
+    def _replaced(self, column: Column, rows: Array, others: Column) -> Column:
+        stays = np.ones(self.size, bool)
+        stays[rows] = False
+        mask = nw.new_series("stays", stays, backend=column.implementation)
+        return column.zip_with(mask, others.cast(column.dtype))
+
+    def describe(self, row: int) -> str:
+        parts = [] if self.times is None else [f"{self.time} {self.times[row]}"]
+        if self.is_pandas and (self.time is None or self.time in self.columns):
+            (label,) = self.native.index[row : row + 1].tolist()
+            if label != row:
+                parts.append(f"label {label}")
+        return f"row {row} ({', '.join(parts)})" if parts else f"row {row}"
+
+
+def _sorting(times: Column) -> Array:
+    native = times.to_native()
+    return np.asarray(native.arg_sort() if hasattr(native, "arg_sort") else native.array.argsort())
+
+
+def _codes(times: Column) -> Column:
+    codes: Column = nw.from_native(times.to_native().cat.codes, series_only=True)
+    return codes
+
+
+def _sorts_as_dates(text: Column) -> bool:
+    return text.str.len_chars().n_unique() == 1 and bool(text.str.contains(r"^\d{4}").all())
+
+
+def _like(since: Any, time: Any) -> Any:
+    """A date may be written as text, and takes the column's time zone if it has none."""
+    if isinstance(time, date) and isinstance(since, str | date):
+        since = datetime.fromisoformat(str(since))
+        if not isinstance(time, datetime):
+            return since.date()
+        if time.tzinfo:
+            return (
+                since.astimezone(time.tzinfo) if since.tzinfo else since.replace(tzinfo=time.tzinfo)
+            )
+    return since

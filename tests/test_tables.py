@@ -1,0 +1,290 @@
+"""`audit` on a table: each leak is named, and its right twin passes."""
+
+import datetime
+import re
+from decimal import Decimal
+from functools import partial
+
+import numpy as np
+import pytest
+
+from maskspec import SetupError, audit, audit_tests, frame
+
+pytest.importorskip("narwhals")
+pd, pl = pytest.importorskip("pandas"), pytest.importorskip("polars")
+
+
+def log(rows=60):
+    random = np.random.default_rng(0)
+    return pd.DataFrame(
+        {
+            "t": np.arange(rows),
+            "user": random.choice(["ann", "bo", "cy"], rows),
+            "x": random.normal(size=rows),
+            "y": random.integers(2, size=rows),
+        }
+    )
+
+
+def judge(fn, table, accept=None, **declared):
+    calls = []
+
+    def counting(given):
+        calls.append(1)
+        return fn(given)
+
+    report = audit(counting, frame(table, **declared), raises=False, accept=accept)
+    assert len(calls) <= 60
+    return report
+
+
+def leak(report):
+    """The law, the output column and its row, and the input column and its row."""
+    failure = report.failures[0]
+    found = re.match(r"'(.+)' at row (\d+).* reads '(\w+)' at row (\d+)", failure.reason)
+    return failure.law, found[1], int(found[2]), found[3], int(found[4])
+
+
+def earlier_mean(table):
+    return table.groupby("user").y.transform(lambda y: y.shift().expanding().mean())
+
+
+def accuracy_before_the_event(table):
+    events = table.groupby("t").y.mean().shift().expanding().mean()
+    return table.t.map(events)
+
+
+PLAIN = log()
+ONE_GAP = log(3000).assign(x=lambda d: d.x.mask(d.t == 1234))
+TWICE = log(3000).iloc[sorted([*range(3000), 777])].reset_index(drop=True)
+TWINS = {
+    "centred": (
+        PLAIN,
+        lambda d: d.x.rolling(3, center=True).mean(),
+        lambda d: d.x.rolling(3).mean(),
+        ("model.future", "x"),
+    ),
+    "bfill": (ONE_GAP, lambda d: d.x.bfill(), lambda d: d.x.ffill(), ("model.future", "x")),
+    "scaler": (
+        PLAIN,
+        lambda d: (d.x - d.x.mean()) / d.x.std(),
+        lambda d: (d.x - d.x.expanding().mean()) / d.x.expanding().std(),
+        ("model.future", "x"),
+    ),
+    "maximum": (PLAIN, lambda d: d.x / d.x.max(), lambda d: d.x.cummax(), ("model.future", "x")),
+    "target encoding": (
+        PLAIN,
+        lambda d: d.groupby("user").y.transform("mean"),
+        earlier_mean,
+        ("model.target", "y"),
+    ),
+    "the present answer": (
+        PLAIN,
+        lambda d: d.groupby("user").y.transform(lambda y: y.expanding().mean()),
+        earlier_mean,
+        ("model.target", "y"),
+    ),
+    "logged twice": (TWICE, earlier_mean, accuracy_before_the_event, ("model.target", "y")),
+    "time to the next": (
+        PLAIN,
+        lambda d: d.t.diff(-1),
+        lambda d: d.t.diff(),
+        ("model.future", "t"),
+    ),
+    "one rare row": (
+        log(3000).assign(flag=lambda d: d.t == 2001),
+        lambda d: d.x.shift(-1).where(d.flag, d.x.cumsum()),
+        lambda d: d.x.shift(1).where(d.flag, d.x.cumsum()),
+        ("model.future", "x"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_the_leak_is_named_and_its_twin_passes(name):
+    table, faulty, right, expected = TWINS[name]
+    options = {"time": "t", "before": ["y"]}
+    law, column, row, source, read = leak(judge(lambda d: d.assign(f=faulty(d)), table, **options))
+    assert (law, source, column) == (*expected, "f")
+    assert read > row if law == "model.future" else table.t[read] == table.t[row]
+    assert judge(lambda d: d.assign(f=right(d)), table, **options).status == "pass"
+
+
+def test_the_two_rows_are_exact():
+    assert leak(judge(lambda d: d.x.bfill(), ONE_GAP))[2:] == (1234, "x", 1235)
+    assert leak(judge(earlier_mean, TWICE, time="t", before="y"))[2:] == (778, "y", 777)
+    _, _, row, _, read = leak(judge(lambda d: d.x.shift(-37), log(3000)))
+    assert read == row + 37
+
+
+SHUFFLED = PLAIN.sample(frac=1, random_state=0)
+SHAPES = {
+    "sorts": lambda d, n: d.sort_values("t").x.shift(n),
+    "drops": lambda d, n: d.sort_values("t").x.shift(n).dropna(),
+    "groups": lambda d, n: d.sort_values("t").groupby("user").x.rolling(3, center=n < 0).sum(),
+    "renumbers": lambda d, n: (
+        d.sort_values(["user", "t"], ignore_index=True)
+        .assign(f=lambda s: s.groupby("user").x.shift(n))
+        .dropna()
+        .reset_index(drop=True)
+    ),
+    "merges": lambda d, n: d.merge(d[["t", "x"]].assign(t=d.t + n), on="t", how="left"),
+    "sets the index": lambda d, n: d.set_index("t").sort_index().x.shift(n).rename("f"),
+    "an array": lambda d, n: d.sort_values("t")[["x"]].shift(n).loc[d.index].to_numpy(),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_rows_are_matched(name):
+    table = SHUFFLED if name in ("sorts", "merges") else SHUFFLED.reset_index(drop=True)
+    assert judge(partial(SHAPES[name], n=1), table, time="t").status == "pass"
+    assert judge(partial(SHAPES[name], n=-1), table, time="t").status == "fail"
+
+
+def test_polars_rows_are_matched():
+    def fn(table, n):
+        lag = pl.col("x").shift(n).over("user")
+        return table.lazy().sort("user", "t").with_columns(f=lag).drop_nulls()
+
+    table = pl.from_pandas(SHUFFLED)
+    assert judge(partial(fn, n=1), table, time="t", before=["y"]).status == "pass"
+    assert judge(partial(fn, n=-1), table, time="t", before=["y"]).status == "fail"
+    with pytest.raises(SetupError, match="seems to sort"):
+        judge(lambda d: d.sort("t")["x"].cum_sum(), table, time="t")
+
+    def by_user(table, n):
+        return table.sort("user", "t").select(pl.col("x").shift(n).over("user"))
+
+    assert judge(partial(by_user, n=1), table.sort("user", "t"), time="t").status == "pass"
+    assert judge(partial(by_user, n=-1), table.sort("user", "t"), time="t").status == "fail"
+
+
+def test_unsorted_rows_leak_through_a_shift():
+    assert judge(lambda d: d.x.shift(), SHUFFLED, time="t").status == "fail"
+
+
+def test_repeated_labels():
+    table = PLAIN.set_axis([0, 1, 2] * 20)
+    assert judge(lambda d: d.x.cumsum(), table).status == "pass"
+    assert judge(lambda d: d.x.shift(-1), table).status == "fail"
+    with pytest.raises(SetupError, match="repeated labels"):
+        judge(lambda d: d.sort_values("x").x, table)
+
+
+def of_every_dtype():
+    n = np.arange(8)
+    return pd.DataFrame(
+        {
+            "when": pd.date_range("2024-03-30", periods=8, tz="Europe/Oslo"),
+            "text": [None, *"abcabca"],
+            "category": pd.Categorical(list("abcabcab")),
+            "flag": n % 2 == 0,
+            "nullable": pd.array([1, None, 3, 4, 5, 6, 7, 8], "Int8"),
+            "single": np.float32(n / 7),
+            "span": pd.to_timedelta(n, "D"),
+            "day": [datetime.date(2024, 1, 1 + at) for at in range(8)],
+            "list": [[at] * at for at in range(8)],
+            "record": [{"a": at} for at in range(8)],
+            "money": [Decimal(at) / 4 for at in range(8)],
+            "empty": np.nan,
+        }
+    )
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas], ids=["pandas", "polars"])
+def test_every_dtype(convert):
+    table = convert(of_every_dtype())
+    assert judge(lambda d: d.shift(1), table, time="day", since="2024-01-03").status == "pass"
+    for name in list(table.columns)[1:-1]:
+        pair = frame(table[["when", name]], time="when", since="2024-03-31")
+        report = audit(lambda d, n=name: d[n].shift(-1), pair, laws=["model.future"], raises=False)
+        assert leak(report)[3] == name
+
+
+def test_the_time_may_be_the_index_and_names_may_be_numbers():
+    table = pd.DataFrame(
+        PLAIN[["x", "y"]].to_numpy(), pd.date_range("2024", periods=60, name="day")
+    )
+    assert judge(lambda d: d.rolling("3D").mean(), table, time="day").status == "pass"
+    assert judge(lambda d: d.shift(-1), table, time="day").status == "fail"
+
+
+def test_since_leaves_the_training_span_unjudged():
+    def fn(table):
+        return table.x - table.x[table.t < 30].mean()
+
+    statuses = [judge(fn, PLAIN, time="t", since=since).status for since in (None, 20, 30)]
+    assert statuses == ["fail", "fail", "pass"]
+
+
+def test_the_count_of_rows_is_a_leak():
+    assert [f.law for f in judge(lambda d: d.x / len(d), PLAIN).failures] == ["model.length"]
+
+
+def test_an_answer_is_no_feature():
+    assert judge(lambda d: d.y, PLAIN, before=["y"]).status == "fail"
+    assert judge(lambda d: d.assign(f=d.y), PLAIN, before=["y"]).status == "fail"
+
+
+def test_the_table_is_never_changed():
+    def fn(table):
+        table["f"] = table.sort_values("t").x.cumsum()
+        table.loc[:, "x"] = 0.0
+        del table["user"]
+        return table
+
+    table = SHUFFLED.copy()
+    assert judge(fn, table, time="t").status == "pass"
+    assert table.equals(SHUFFLED)
+
+
+def test_a_function_may_refuse_other_keys():
+    def fn(table, n):
+        wide = table.pivot(index="t", columns="user", values="x").shift(n)
+        return table.join(wide.stack().rename("f"), on=["t", "user"])
+
+    table = PLAIN.assign(t=PLAIN.t // 3, user=["ann", "bo", "cy"] * 20)
+    assert judge(partial(fn, n=1), table, time="t").status == "pass"
+    assert leak(judge(partial(fn, n=-1), table, time="t"))[3] == "x"
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda d: d.x + np.random.normal(size=len(d)),
+        lambda d: d.assign(f=np.nan),
+        lambda d: pd.concat([d.x, pd.Series([0.5], [99])]),
+    ],
+    ids=["random", "all missing", "adds rows"],
+)
+def test_inconclusive(fn):
+    assert judge(fn, PLAIN).status == "inconclusive"
+
+
+def test_waivers():
+    accept = {"model.future": "known", "model.length": "known"}
+    assert judge(lambda d: d.x.shift(-1), PLAIN, accept).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("message", "fn", "table", "declared"),
+    [
+        ("not a dict", len, {}, {}),
+        ("collect", len, pl.LazyFrame(), {}),
+        ("did you mean 'user'", len, PLAIN, {"before": ["usr"]}),
+        ("missing values", len, ONE_GAP, {"time": "x"}),
+        ("is text", len, PLAIN, {"time": "user"}),
+        ("two times", len, PLAIN[:1], {}),
+        ("two times", len, PLAIN, {"time": "t", "since": 99}),
+        ("since must be", len, PLAIN, {"time": "t", "since": "May"}),
+        ("KeyError", lambda d: d["z"], PLAIN, {}),
+        ("not None", lambda d: None, PLAIN, {}),
+        ("59 rows for 60", lambda d: np.diff(d.x), PLAIN, {}),
+    ],
+)
+def test_bad_input(message, fn, table, declared):
+    with pytest.raises(SetupError, match=message):
+        judge(fn, table, **declared)
+
+
+test_as_a_gate = audit_tests(earlier_mean, frame(PLAIN, time="t", before=["y"]))
