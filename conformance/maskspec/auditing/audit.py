@@ -13,6 +13,7 @@ from maskspec.core.mask_names import PADDING_MASKS, mask_like
 from maskspec.core.request import MODES, Request, one_at_a_time
 from maskspec.leakage.examples import as_stream, check_examples, with_clock
 from maskspec.reporting.report import Report
+from maskspec.tables.frame import Frame
 from maskspec_spec.conventions import PAD_SIDES, PadSide
 from maskspec_spec.errors import SetupError, check_choice, check_count, unknown
 from maskspec_spec.interface import OPTIONAL_INPUTS, Interface, OutputAlign, valid_name
@@ -50,7 +51,7 @@ def audit(
 
     Args:
         streams: One stream, passed by position, or a dict of them, passed by name. An array
-            stands for `like(array)`.
+            stands for `like(array)`. With `frame(table)`, `fn` is a function of that table.
         model: A module, or several, that `fn` uses without calling or naming them.
         length: The only length, or lengths, to run. Left out: 12, 128 and 300, or what it takes.
         pad_side: "right" or "left", if the model is only ever padded there. "anywhere" also
@@ -65,6 +66,15 @@ def audit(
     __tracebackhide__ = True
     if others:
         raise SetupError(f"audit has no option {min(others)!r}: see help(maskspec.audit)")
+    if isinstance(streams, Frame):
+        from maskspec.tables.examination import audit_table  # It loads narwhals, which is optional.
+
+        of_models = (model, length, pad_side, step, modes, align, clock, more_lengths or None)
+        if any(option is not None for option in of_models):
+            raise SetupError(
+                "the audit of a table takes only raises, seed, seconds, laws and accept"
+            )
+        return audit_table(Request(fn, "table", raises, seed, seconds, laws, accept), streams)
     request = Request(fn, "model", raises, seed, seconds, laws, accept)
     check_choice("pad_side", pad_side, (None, *PAD_SIDES))
     check_choice("align", align, (None, "start", "end"))

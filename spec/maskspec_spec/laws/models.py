@@ -26,7 +26,7 @@ def _without_targets(case: ModelCase) -> Dependency:
     return case.sight()
 
 
-@model_law("model.target", dependency=_without_targets, by_cuts=True)
+@model_law("model.target", scope=("model", "table"), dependency=_without_targets, by_cuts=True)
 def ignores_its_target(case: ModelCase) -> Iterator[Experiment]:
     """Step t ignores its own step of a "before" stream, and all of a "never" stream.
 
@@ -45,7 +45,7 @@ def _up_to_now(case: ModelCase) -> Dependency:
     return case.sight(strict=False, from_start=case.interface.align is None)
 
 
-@model_law("model.future", dependency=_up_to_now, by_cuts=True)
+@model_law("model.future", scope=("model", "table"), dependency=_up_to_now, by_cuts=True)
 def ignores_later_steps(case: ModelCase) -> Iterator[Experiment]:
     """Step t ignores later steps, and any others that a rule hides from it.
 
@@ -293,7 +293,7 @@ def _shorter(case: ModelCase) -> list[int]:
     return sorted({n for n in wanted if n < length and interface.allows(n)})
 
 
-@model_law("model.length", rank=Rank.DETAIL)
+@model_law("model.length", scope=("model", "table"), rank=Rank.DETAIL)
 def prefix_equals_its_part(case: ModelCase) -> Iterator[Experiment]:
     """A prefix alone gives what it gives inside the longer run.
 
