@@ -63,7 +63,7 @@ def cpu(session, torch):
         session.conda_install(f"pytorch-cpu={torch}", channel="conda-forge", auto_offline=False)
     else:
         session.install(f"torch=={torch}")
-    session.install(".[test]")
+    session.install(".[test,tables]", *group("frames"))
     session.run("pytest", "-q", "-n", "auto", *session.posargs)
 
 
@@ -81,13 +81,19 @@ def cuda(session, torch):
 def floors(session):
     """The tests on the oldest version of each dependency that pyproject.toml admits."""
     extras = PROJECT["project"]["optional-dependencies"]
-    stated = [*PROJECT["project"]["dependencies"], *extras["hf"], *extras["test"]]
+    stated = [
+        *PROJECT["project"]["dependencies"],
+        *extras["hf"],
+        *extras["tables"],
+        *extras["test"],
+    ]
     oldest = dict(each.split(">=") for each in stated if ">=" in each)
     torch = oldest.pop("torch")
     session.conda_install(f"pytorch-cpu={torch}", channel="conda-forge", auto_offline=False)
     # Apart from the others, since the newest huggingface-hub asks for more than our floors.
     session.install(f"transformers=={oldest.pop('transformers')}")
-    session.install(".[test]", *(f"{name}=={version}" for name, version in oldest.items()))
+    pinned = (f"{name}=={version}" for name, version in oldest.items())
+    session.install(".[test]", *group("frames"), *pinned)
     session.run("pytest", "-q", "-n", "auto", *session.posargs)
 
 
@@ -152,6 +158,14 @@ def trainers(session):
     """Watch the trainers of transformers, TRL and Lightning."""
     install(session, "trainers", extras="hf")
     session.run("python", "benchmarks/real_trainers.py", *session.posargs)
+
+
+@nox.session
+def batches(session):
+    """Try `compare` and the audit of a table on real code, and measure a table's limits."""
+    install(session, "batches", extras="hf,tables")
+    session.run("python", "benchmarks/real_batches.py", *session.posargs)
+    session.run("python", "benchmarks/limits_of_tables.py")
 
 
 @nox.session

@@ -2,6 +2,7 @@
 
 import pytest
 
+import batch_twins
 import training_runs
 from correct import CORRECT
 from faulty import FAULTS
@@ -52,4 +53,5 @@ def test_oracle_passes(contract):
 def test_every_law_has_a_subject_that_it_catches():
     caught = {fault.law for fault in FAULTS.values()} | {law for law, _ in LEAKY.values()}
     caught |= {twin.law for twin in TWINS.values()}
+    caught |= {law for _, law in batch_twins.TWINS.values()}
     assert caught | set(training_runs.FAULTS.values()) == set(LAWS)

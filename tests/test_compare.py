@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 
 import numpy as np
@@ -36,7 +37,8 @@ def test_the_fault_fails_and_its_twin_passes(name, dtype, seed):
     result = judge(fn, PROMPTS, against=against, seed=seed).results[law]
     assert (result.status, result.counterexample.size) == ("failed", 2)
     fn, against = build(model, False)
-    assert compare(fn := counted(fn), PROMPTS, against=against, seed=seed)
+    fn = counted(fn)
+    assert compare(fn, PROMPTS, against=against, seed=seed)
     assert fn.calls <= 40
 
 
@@ -57,6 +59,7 @@ class Record:
     score: float
 
 
+Size = Enum("Size", "a b c d e f g h")
 KINDS = {
     "text": lambda sizes: [f"{n} tokens" for n in sizes],
     "decoded pads": lambda sizes: ["<pad>" * (max(sizes) - n) + "x" * n for n in sizes],
@@ -72,6 +75,7 @@ KINDS = {
     "mixed scales": lambda sizes: np.array([[1.7e9, 1e7, n / 7] for n in sizes]),
     "large ids": lambda sizes: [2**60 + n for n in sizes],
     "complex": lambda sizes: np.array(sizes) * 1j,
+    "enums": lambda sizes: [{"size": Size(n), "text": "x"} for n in sizes],
     "sets": lambda sizes: [{n} for n in sizes],
 }
 

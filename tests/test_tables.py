@@ -41,7 +41,9 @@ def judge(fn, table, accept=None, **declared):
 def leak(report):
     """The law, the output column and its row, and the input column and its row."""
     failure = report.failures[0]
-    found = re.match(r"'(.+)' at row (\d+).* reads '(\w+)' at row (\d+)", failure.reason)
+    found = re.match(
+        r"output '(.+)' at row (\d+).* reads input '(\w+)' at row (\d+)", failure.reason
+    )
     return failure.law, found[1], int(found[2]), found[3], int(found[4])
 
 
@@ -159,6 +161,21 @@ def test_polars_rows_are_matched():
     assert judge(partial(by_user, n=-1), table.sort("user", "t"), time="t").status == "fail"
 
 
+@pytest.mark.parametrize("key", [int, float])
+def test_a_log_may_be_sorted_by_user(key):
+    table = PLAIN.assign(user=(PLAIN.t // 12).astype(key), t=PLAIN.t % 12)
+    assert judge(earlier_mean, table, time="t", before=["y"]).status == "pass"
+    assert judge(lambda d: d.groupby("user").cumcount(), table[["t", "user"]], time="t")
+    for name in "xy":
+        report = judge(lambda d, n=name: d.groupby("user")[n].shift(-1), table, time="t")
+        assert leak(report)[3] == name
+
+
+def test_rows_with_no_answer_may_be_dropped():
+    table = PLAIN.assign(y=PLAIN.y.mask(PLAIN.t % 9 == 4))
+    assert judge(lambda d: d.assign(f=d.x.shift()).dropna(), table, before=["y"])
+
+
 def test_unsorted_rows_leak_through_a_shift():
     assert judge(lambda d: d.x.shift(), SHUFFLED, time="t").status == "fail"
 
@@ -231,11 +248,14 @@ def test_the_table_is_never_changed():
         table["f"] = table.sort_values("t").x.cumsum()
         table.loc[:, "x"] = 0.0
         del table["user"]
+        table["tags"].iloc[0].append("seen")
+        del table["tags"]
         return table
 
-    table = SHUFFLED.copy()
+    table = SHUFFLED.assign(tags=[[] for _ in range(60)])
     assert judge(fn, table, time="t").status == "pass"
-    assert table.equals(SHUFFLED)
+    assert table.drop(columns="tags").equals(SHUFFLED)
+    assert not any(table.tags)
 
 
 def test_a_function_may_refuse_other_keys():
@@ -278,6 +298,7 @@ def test_waivers():
         ("two times", len, PLAIN, {"time": "t", "since": 99}),
         ("since must be", len, PLAIN, {"time": "t", "since": "May"}),
         ("KeyError", lambda d: d["z"], PLAIN, {}),
+        ("a frame, a series", lambda d: (d, d.y), PLAIN, {}),
         ("not None", lambda d: None, PLAIN, {}),
         ("59 rows for 60", lambda d: np.diff(d.x), PLAIN, {}),
     ],

@@ -67,7 +67,7 @@ def audit(
     if others:
         raise SetupError(f"audit has no option {min(others)!r}: see help(maskspec.audit)")
     if isinstance(streams, Frame):
-        from maskspec.tables.examination import audit_table  # It loads narwhals, which is optional.
+        from maskspec.tables.audit import audit_table  # It loads narwhals, which is optional.
 
         of_models = (model, length, pad_side, step, modes, align, clock, more_lengths or None)
         if any(option is not None for option in of_models):

@@ -10,7 +10,7 @@ import numpy as np
 from maskspec.comparing.differences import Comparer, Difference
 from maskspec.comparing.examples import batch_of, chosen, edge_of, edges, length_of
 from maskspec.comparing.judge import Fault, Judge
-from maskspec.comparing.results import plain, shown
+from maskspec.comparing.results import shown
 from maskspec.comparing.routes import Routes
 from maskspec.core import engine, targets
 from maskspec.core.findings import Finding
@@ -73,7 +73,7 @@ def compare(
     errors += [each.reason for each in findings if each.status == "skipped"]
     if errors and {call.route for call, _ in routes.results} != functions.keys():
         raise SetupError(f"on every batch that was tried, {errors[0]}")
-    notes = sorted(judge.notes)
+    notes = [] if failures else sorted(judge.notes)
     judged = {n for call, _ in routes.results for n in call.batch if against or not call.batch[1:]}
     if not failures and not judge.samples and len(judged) < total:
         notes.append(f"not tried: {total - len(judged)} of the {total} examples")
@@ -81,7 +81,7 @@ def compare(
         notes.append("not tried: unequal lengths, since the examples seem to have one length")
     return request.answer(
         findings,
-        {law.id: _counterexample(routes, failure.detail) for failure in failures},
+        {failure.law: _counterexample(routes, failure.detail) for failure in failures},
         declared={},
         command=None,
         call="compare(fn, examples" + ("" if against is None else ", against=..."),
@@ -112,7 +112,7 @@ def _smallest(failure: Finding, law: Law[Any], judge: Judge) -> Finding:
 def _counterexample(routes: Routes, fault: Fault) -> Counterexample:
     pair, found = fault.pair, fault.cause
     batch = pair.received.batch
-    inputs = {f"batch[{at}]": shown(plain(routes.examples[n])) for at, n in enumerate(batch)}
+    inputs = {f"batch[{at}]": shown(routes.examples[n]) for at, n in enumerate(batch)}
     call = f"{routes.request.name}(batch)"
     if not isinstance(found, Difference):
         return Counterexample(f"on this batch only {found}", call, inputs, size=len(batch))

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import product
-from os.path import commonprefix
+from itertools import count, product
 from typing import Any
 
 import numpy as np
@@ -61,7 +60,7 @@ class Comparer:
             is_inside and any(re.fullmatch(_DECODED_PADS, rest) for rest in pads)
         ):
             return None
-        at = len(commonprefix([expected, received]))
+        at = next(at for at in count() if expected[at : at + 1] != received[at : at + 1])
         return Difference(f"{path}[{at}:]", shown(expected[at:]), shown(received[at:]))
 
     def _of_lists(self, expected: list[Any], received: list[Any], path: str) -> Difference | None:

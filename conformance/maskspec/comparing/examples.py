@@ -1,5 +1,6 @@
 """The user's examples, and the batches that are made of them."""
 
+import pickle
 from collections.abc import Mapping, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from maskspec.comparing.differences import Comparer
-from maskspec.comparing.results import plain
 from maskspec_spec.errors import SetupError
 from maskspec_spec.laws.batches import Examples
 from maskspec_strategies.picking import Edge, Pick
@@ -57,14 +56,21 @@ def chosen(examples: Any, seed: int) -> tuple[list[Any], int]:
         ) from error
     if len(everything) < 2:
         raise SetupError(f"compare needs at least two examples, and got {len(everything)}")
-    exactly, first = Comparer(lambda _: 0, is_padded=False), plain(everything[0])
-    if first is not None and not any(exactly.first(first, plain(e)) for e in everything[1:]):
+    if _are_all_equal(everything):
         raise SetupError("compare needs at least two examples that differ, best in their length")
     everything.sort(key=length_of)
     last = len(everything) - 1
     spreads = (np.linspace(0, last, n) for n in (2, 3, 5, 9, 17, 33, min(last + 1, LARGEST_BATCH)))
     order = dict.fromkeys(int(at) for spread in spreads for at in spread.round())
     return [everything[at] for at in order][:LARGEST_BATCH], len(everything)
+
+
+def _are_all_equal(examples: list[Any]) -> bool:
+    try:
+        first = pickle.dumps(examples[0])
+        return all(pickle.dumps(example) == first for example in examples)
+    except Exception:  # Whatever cannot be pickled is taken to differ.
+        return False
 
 
 def _drawn(strategy: Any, seed: int) -> list[Any]:
@@ -80,8 +86,13 @@ def _drawn(strategy: Any, seed: int) -> list[Any]:
         phases=[Phase.generate],
         verbosity=Verbosity.quiet,
     )
+
+    def collect(example: Any) -> bool:
+        drawn.append(example)
+        return False
+
     with suppress(NoSuchExample, Unsatisfiable):
-        find(strategy, lambda each: bool(drawn.append(each)), settings=options, random=Random(seed))  # type: ignore[func-returns-value]
+        find(strategy, collect, settings=options, random=Random(seed))
     return drawn
 
 

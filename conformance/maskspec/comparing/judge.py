@@ -119,7 +119,7 @@ class Judge:
 
     def _beyond_rounding(self, pair: Pair, found: Difference, exact: Comparer) -> Fault | None:
         seen, results = self.operations, self.routes.compared(pair)
-        if seen is None or seen.coarsest == "float64":
+        if seen is None or (seen.coarsest == "float64" and not seen.chooses):
             return self._by_size(pair, exact, "float64")
         try:
             wide = self.routes.compared(pair, in_float64=True)
@@ -155,7 +155,8 @@ class Judge:
 
             return replace(exact, allowed=allowed).first(*self.routes.compared(pair, in_float64))
 
-        if sure := beyond(reshaped=True):
+        is_exact = in_float64 and coarsest == "float64"  # Only a last cast can have rounded it.
+        if sure := beyond(reshaped=not is_exact):
             if tie:
                 raise Unsure(f"{_described(sure)}: {tie}")
             return Fault(pair, sure, in_float64)

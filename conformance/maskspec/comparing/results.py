@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, fields, is_dataclass, replace
+from enum import Enum
 from numbers import Real
 from typing import Any
 
@@ -29,7 +30,7 @@ class Numbers:
 
 
 def plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | bytes | type):
+    if value is None or isinstance(value, str | bytes | Enum | type):
         return value
     if isinstance(value, Mapping):
         return {key: plain(part) for key, part in value.items()}
@@ -62,8 +63,9 @@ def plain(value: Any) -> Any:
         if array.dtype.kind in "mM":
             array = array.astype(str)
         return plain(array.tolist()) if array.ndim else array.item()
-    if type(value).__eq__ is object.__eq__ and hasattr(value, "__dict__"):
-        return plain({name: part for name, part in vars(value).items() if name[0] != "_"} or None)
+    defines_equality = any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
+    if not defines_equality and getattr(value, "__dict__", None):
+        return plain(vars(value))
     return deepcopy(value)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class Experiments:
     base: Output
     """The result on the table as it is."""
     unjudged: list[Any]
+    may_drop_rows: bool = False
 
     def leak_in(self, other: Output, judged: Bools, kept: Bools | None = None) -> Leak | None:
         """The latest judged row that moved, in the first column where one did.
@@ -50,11 +51,14 @@ class Experiments:
             for part in chunks(len(judged)):
                 rows = part.start + np.flatnonzero(judged[part])
                 here, there = base.at(rows), other.at(rows if given is None else given[rows])
+                if name in self.passed_on:
+                    here = np.where(here < 0, -1, rows)
                 moved, both = (here < 0) != (there < 0), (here >= 0) & (there >= 0)
+                moved &= not self.may_drop_rows
                 if both.any():
                     values = ones[here[both]]
                     moved[both] = differing(values, others[there[both]], slack)
-                    is_computed = ones is not self.subject.table.columns.get(name)
+                    is_computed = name not in self.passed_on
                     is_evidence = is_computed or len(self.passed_on) == len(base.columns)
                     has_values = has_values or (is_evidence and not missing(values).all())
                 if moved.any():
@@ -66,8 +70,9 @@ class Experiments:
         require(has_values, "every result that could be judged is missing")
         return None
 
-    @property
+    @cached_property
     def passed_on(self) -> list[Any]:
+        """The outputs that equal an input. For these, `base` holds the table's own column."""
         inputs = self.subject.table.columns
         return [name for name, column in self.base.columns.items() if column is inputs.get(name)]
 
@@ -79,7 +84,7 @@ class Experiments:
     def counterexample(self, leak: Leak, calls: int) -> Counterexample:
         """Narrow a perturbation to one column and one row, if so many `calls` suffice."""
         table, call = self.subject.table, f"{self.subject.request.name}(table)"
-        reader = f"{leak.column!r} at {table.describe(leak.row)}"
+        reader = f"output {leak.column!r} at {table.describe(leak.row)}"
         if (change := leak.change) is None:
             following = table.describe(int((table.events == leak.cut + 1).argmax()))
             message = f"{reader} changes when {following} and all later rows are removed"
@@ -103,18 +108,22 @@ class Experiments:
             return again is not None
 
         # The row's own answer first, and then the nearest in time.
-        rows = change.rows[np.lexsort((change.rows != leak.row, table.events[change.rows]))]
-        names = change.columns
-        start, stop = _shortest_prefix(
-            len(names), lambda n: moves(replace(change, columns=names[:n]))
-        )
-        low, high = _shortest_prefix(
-            len(rows), lambda n: moves(replace(change, columns=names[:stop], rows=rows[:n]))
-        )
+        rows = np.flatnonzero(change.rows).astype(np.int32)
+        rows = rows[np.where(rows == leak.row, -1, table.events[rows]).argsort(kind="stable")]
+
+        def narrowed(columns: int, count: int = len(rows)) -> bool | None:
+            nearest = np.zeros(table.size, bool)
+            nearest[rows[:count]] = True
+            return moves(replace(change, columns=change.columns[:columns], rows=nearest))
+
+        start, stop = _shortest_prefix(len(change.columns), narrowed)
+        low, high = _shortest_prefix(len(rows), partial(narrowed, stop))
         source = table.describe(int(rows[high - 1]))
         if high - low > 1:
             source = f"a row from {table.describe(int(rows[low]))} to {source}"
-        message = f"{reader} reads {' or '.join(map(repr, names[start:stop]))} at {source}"
+        message = (
+            f"{reader} reads input {' or '.join(map(repr, change.columns[start:stop]))} at {source}"
+        )
         was, becomes = found[-1].values
         details = {"moves": f"from {was} to {becomes}"}
         return Counterexample(message, call, details=details, size=table.size)

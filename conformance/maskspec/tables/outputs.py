@@ -1,6 +1,7 @@
 """Calling the function, and finding which row of the table each row of its result is about."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from maskspec.core.targets import describe_error
 from maskspec.reporting import progress
 from maskspec.runtime.randomness import reseed
 from maskspec.tables.columns import Column, are_identical, columns_of, missing
+from maskspec.tables.matching import by_keys, by_labels, has_no_new_value
 from maskspec.tables.table import Table
 from maskspec_spec.floats import Array
 from maskspec_spec.law import Raised, Violation
@@ -44,10 +46,13 @@ class Subject:
     def run(self, given: Any) -> Any:
         self.request.tick(f"a table of {len(given)} rows", len(given))
         self.calls += 1
+        for name in self.table.mutable_columns:  # A copy of a frame shares the lists in its cells.
+            given[name] = given[name].map(deepcopy)
         reseed(self.request.seed * 64 + self.calls)
         try:
             with progress.running_the_subject():
                 result = self.request.fn(given)
+                result = type(given)(result) if isinstance(result, dict) else result
                 return result.collect() if nw.dependencies.is_polars_lazyframe(result) else result
         except (Exception, SystemExit) as error:
             raise Raised(f"fn {describe_error(error)}") from error
@@ -58,10 +63,13 @@ class Subject:
         # A shallow copy keeps the rows as they were, if the function sorts or drops in place.
         result = self.run(given.copy(deep=False) if self.table.is_pandas else given.clone())
         result, labels = self._unlabelled(result)
+        if labels is not None:  # Else each part of a column would copy its labels too.
+            result = result.set_axis(range(len(result)))
         columns = _columns(result, self.table)
         count = len(next(iter(columns.values())))
-        if labels is not None and self.keeps_labels:
-            return Output(columns, *_by_labels(given.index, labels))
+        is_labelled = labels is not None and self.keeps_labels
+        if is_labelled and (matched := by_labels(given.index, labels)):
+            return Output(columns, *matched)
         inputs = columns_of(given)
         if self.table.time is not None and self.table.time not in inputs:
             inputs |= columns_of(given.index.to_frame(index=False))
@@ -70,7 +78,14 @@ class Subject:
         if self.keys and set(self.keys) <= columns.keys():
             if all(are_identical(inputs[key], columns[key]) for key in self.keys):
                 return Output(columns, None)
-            return Output(columns, *_by_keys(inputs, columns, self.keys))
+            return Output(columns, *by_keys(inputs, columns, self.keys))
+        if is_labelled and given.index.is_unique:
+            raise Violation("fn repeats labels of the index: return at most one row for each")
+        if is_labelled:
+            raise Violation(
+                "the index has repeated labels, and fn sorts or drops rows, so they cannot be "
+                "matched: give the table reset_index(drop=True)"
+            )
         if count != len(given):
             raise Violation(f"fn returned {count} rows for {len(given)}: {_KEEP_ROWS}")
         return Output(columns, None)
@@ -102,18 +117,15 @@ class Subject:
             and not (missing(inputs[name]).any() or missing(column).any())
         ]
         keys = [name for name in shared if are_identical(inputs[name], outputs[name])]
-        moved = [n for n in shared if n in keys or _has_no_new_value(inputs[n], outputs[n])]
-        if moved != keys and not _by_keys(inputs, outputs, moved)[1]:
+        moved = [n for n in shared if n in keys or has_no_new_value(inputs[n], outputs[n])]
+        # One column of few values, such as a lagged answer, may be a permutation by chance.
+        is_telling = len(moved) > 1 or any(n == time or inputs[n].is_unique().all() for n in moved)
+        if moved != keys and is_telling and not by_keys(inputs, outputs, moved)[1]:
             keys = moved
         elif time in shared and len(outputs[time]) != len(inputs[time]):
             keys = list(dict.fromkeys([time, *moved]))
         are_enough = len(keys) < len(outputs) if time is None else time in keys
         return keys if are_enough else []
-
-
-def _has_no_new_value(given: Column, returned: Column) -> bool:
-    known, found = (column.alias("value").to_frame() for column in (given, returned))
-    return found.join(known, on="value", how="anti").is_empty()
 
 
 def _columns(result: Any, table: Table) -> dict[Any, Column]:
@@ -123,46 +135,12 @@ def _columns(result: Any, table: Table) -> dict[Any, Column]:
         if 0 < len(set(result.columns)) == len(result.columns):
             return columns_of(result)
         raise Violation(f"fn must return columns of distinct names, not {list(result.columns)}")
-    if isinstance(result, dict):
-        parts = {name: _columns(part, table) for name, part in result.items()}
-        return {f"{name}: {key}": c for name, part in parts.items() for key, c in part.items()}
     result = result.toarray() if hasattr(result, "toarray") else result
-    array = to_numpy(result) if is_tensor(result) else np.asarray(result)
+    result = to_numpy(result) if is_tensor(result) else result
+    array = np.asarray(None if isinstance(result, tuple) else result)
     if not array.ndim or not array.size:
         raise Violation(f"fn must return a frame, a series or an array, not {result!r:.60}")
     backend = nw.get_native_namespace(next(iter(table.columns.values())))
     cells = array.reshape(len(array), -1).T
     names = ["result"] if array.ndim == 1 else [f"result[:, {at}]" for at in range(len(cells))]
     return {n: nw.new_series(n, c, backend=backend) for n, c in zip(names, cells, strict=True)}
-
-
-def _by_labels(given: Any, labels: Any) -> tuple[Array | None, int]:
-    if given.equals(labels):
-        return None, 0
-    if not (given.is_unique and labels.is_unique):
-        if given.is_unique:
-            raise Violation("fn repeats labels of the index: return at most one row for each")
-        raise Violation(
-            "the index has repeated labels, and fn sorts or drops rows, so they cannot be matched: "
-            "give the table reset_index(drop=True)"
-        )
-    places = labels.get_indexer(given).astype(np.int32)
-    return places, len(labels) - int((places >= 0).sum())
-
-
-def _by_keys(
-    inputs: dict[Any, Column], outputs: dict[Any, Column], keys: list[Any]
-) -> tuple[Array, int]:
-    """Rows with equal keys are taken to keep their order."""
-    names = [f"key {at}" for at in range(len(keys))]
-
-    def numbered(columns: dict[Any, Column]) -> nw.DataFrame[Any]:
-        first, *others = (columns[key].alias(n) for key, n in zip(keys, names, strict=True))
-        rows = first.to_frame().with_columns(*others).with_row_index("row")
-        return rows.with_columns(repeat=nw.col("row").rank("ordinal").over(names))
-
-    given, found = numbered(inputs), numbered(outputs)
-    joined = given.join(found, on=[*names, "repeat"], suffix=" found")
-    places = np.full(len(given), -1, np.int32)
-    places[joined["row"].to_numpy()] = joined["row found"].to_numpy()
-    return places, len(found) - len(joined)

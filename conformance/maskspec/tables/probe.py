@@ -23,8 +23,8 @@ def probed(request: Request, table: Table) -> tuple[Experiments, bool]:
     passed_on = [name for name in base.columns if _is_passed_on(table, base, name)]
     # The answers may ride along beside the features, as they do after `assign`.
     unjudged = [name for name in passed_on if name in table.before]
-    if base.places is None:  # The user's own columns then serve, and a copy is freed.
-        base = replace(base, columns=base.columns | {n: table.columns[n] for n in passed_on})
+    # The user's own columns then serve, and a copy is freed.
+    base = replace(base, columns=base.columns | {name: table.columns[name] for name in passed_on})
     experiments = Experiments(subject, base, unjudged if len(passed_on) < len(base.columns) else [])
     if experiments.leak_in(subject.call(table.copy), np.ones(table.size, bool)):
         raise Unsure("equal calls give different results: give fn a fixed seed, and no state")
@@ -42,7 +42,7 @@ def _keeps_labels(subject: Subject) -> bool:
     """`merge` and `reset_index` number rows afresh, which may look like the table's own labels."""
     given = subject.table.copy()
     if given.index.dtype.kind in "iu":
-        given.index = given.index.astype(np.int64) - int(given.index.max()) - 1
+        given.index = given.index.astype(np.int64, copy=False) - (int(given.index.max()) + 1)
     try:
         result = subject.run(given.copy(deep=False))
     except Violation:  # It looks up a label.
@@ -78,7 +78,7 @@ def _is_reordered(subject: Subject, base: Output) -> bool:
     is_late = table.events > (table.last - 1) // 2
     names = tuple(name for name in table.columns if name != table.time)
     floats = tuple(name for name in names if table.columns[name].dtype.is_float())
-    change = Perturbation(np.flatnonzero(is_late), (*floats, *table.before) or names, "mixed")
+    change = Perturbation(is_late, (*floats, *table.before) or names, "mixed")
     try:
         moved = _moved(base, subject.call(lambda: table.perturbed(change)))
     except Violation:

@@ -1,8 +1,10 @@
 """The user's table in events, and the copies of it that a function is given."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from datetime import date, datetime
-from functools import cache
+from functools import cache, cached_property
+from operator import index
 from typing import Any, Literal
 
 import narwhals as nw
@@ -15,11 +17,13 @@ from maskspec_spec.floats import Array, Bools
 
 Style = Literal["high", "low", "mixed"]
 """New values are a column's highest, its lowest, or those of other rows."""
+_SCRAMBLE = 2654435761
+"""A large prime. A row's new value must not depend on which other rows change."""
 
 
 @dataclass(frozen=True)
 class Perturbation:
-    rows: Array
+    rows: Bools
     columns: tuple[Any, ...]
     style: Style
     goes_past_range: bool = False
@@ -39,6 +43,13 @@ class Table:
         if self.first >= self.last:
             since = "" if declared.since is None else f" since {declared.since!r}"
             raise SetupError(f"the table needs rows at two times at least{since}")
+        self.mutable_columns = [
+            name
+            for name, column in self.columns.items()
+            if self.is_pandas
+            and column.to_native().dtype == object
+            and not all(isinstance(cell, Hashable) for cell in column.to_native())
+        ]
         self.extremes = cache(self._extremes)
 
     def _times(self) -> Column | None:
@@ -80,7 +91,7 @@ class Table:
             return 0
         try:
             if self.times is None:
-                is_judged = self.events >= range(self.size + 1)[min(since, self.size)]
+                is_judged = self.events >= index(since)
             else:
                 is_judged = (self.times >= _like(since, self.times[0])).to_numpy().astype(bool)
         except Exception as error:  # polars has errors of its own.
@@ -119,49 +130,65 @@ class Table:
         return part.reset_index(drop=True) if is_numbered and not part.index.name else part
 
     def perturbed(self, change: Perturbation) -> Any:
-        given = self.copy()
-        for name in change.columns:
-            column = self._later(change) if name == self.time else self._other(name, change)
-            if self.is_pandas:
-                given[name] = column.to_native().set_axis(given.index)
-            else:
-                given = given.with_columns(column.to_native())
+        """Each column is copied once, and only `change.rows` of it differ."""
+        columns = {}
+        for name, column in self.columns.items():
+            if name not in change.columns:
+                columns[name] = column.to_native().copy() if self.is_pandas else column.to_native()
+                continue
+            parts = [self._changed(name, part, change).to_native() for part in chunks(self.size)]
+            columns[name] = self._joined(parts)
+        if not self.is_pandas:
+            return self.native.with_columns(columns.values())
+        given = type(self.native)(dict(enumerate(columns.values())), copy=False)
+        given.columns, given.attrs = self.native.columns, self.native.attrs
         return given
 
-    def _other(self, name: Any, change: Perturbation) -> Column:
-        """Values are taken from the column itself, so that any dtype stays as it is."""
-        column, rows = self.columns[name], change.rows
-        low, high = self.extremes(name) or (0, 0)
-        wanted, otherwise = (low, high) if change.style == "low" else (high, low)
-        if change.goes_past_range and column.dtype.is_float():
-            least, most = float(column.min()), float(column.max())
-            span = most - least or 1.0
-            below = least / 2 if least > 0 else least - span
-            if change.style != "mixed" and np.isfinite(span):
-                value = below if change.style == "low" else most + span
-                return self._replaced(column, rows, column.is_null().cast(column.dtype) * 0 + value)
-        donors = np.arange(self.size, dtype=np.int32)
-        for part in (rows[each] for each in chunks(len(rows))):
-            # A row's new value does not depend on which other rows change.
-            taken = (part.astype(np.int64) * 2654435761 + 12345) % self.size
-            if change.style != "mixed":
-                taken[:] = wanted
-            for fallback in (wanted, otherwise):
-                taken[~differing(column[part], column[taken])] = fallback
-            donors[part] = taken
-        return column[donors]
+    def _joined(self, parts: list[Any]) -> Any:
+        library = nw.get_native_namespace(parts[0])
+        if not self.is_pandas:
+            return library.concat(parts, rechunk=True)
+        joined = library.concat(parts, ignore_index=True)
+        joined.index = self.native.index
+        return joined
 
-    def _later(self, change: Perturbation) -> Column:
-        """Times move on by the table's last interval, so later events keep their order."""
-        times = self.columns[self.time]
-        last, before = (int((self.events == self.last - n).argmax()) for n in (0, 1))
-        return self._replaced(times, change.rows, times + (times[last] - times[before]))
-
-    def _replaced(self, column: Column, rows: Array, others: Column) -> Column:
-        stays = np.ones(self.size, bool)
-        stays[rows] = False
+    def _changed(self, name: Any, part: slice, change: Perturbation) -> Column:
+        column, rows = self.columns[name], np.arange(part.start, part.stop)
+        own, stays = column[part], ~change.rows[part]
+        if stays.all():
+            return own
         mask = nw.new_series("stays", stays, backend=column.implementation)
-        return column.zip_with(mask, others.cast(column.dtype))
+        if name == self.time:  # Later events keep their order.
+            return own.zip_with(mask, (own + self.last_interval).cast(own.dtype))
+        low, high = self.extremes(name) or (0, 0)
+        if change.goes_past_range and change.style != "mixed" and column.dtype.is_float():
+            value = _past(column[low], column[high], change.style)
+            if np.isfinite(value):
+                return own.zip_with(
+                    mask, (own.fill_nan(None).fill_null(0) * 0 + value).cast(own.dtype)
+                )
+        # Values are taken from the column itself, so that any dtype stays as it is.
+        wanted, otherwise = (low, high) if change.style == "low" else (high, low)
+        donors = (rows * _SCRAMBLE + 1) % self.size
+        if change.style != "mixed":
+            donors[:] = wanted
+        for fallback in (wanted, otherwise):
+            donors[~differing(own, column[donors])] = fallback
+        return column[np.where(stays, rows, donors)]
+
+    @cached_property
+    def last_interval(self) -> Any:
+        """By how much later times can be moved on. None if their dtype does not allow it."""
+        times = self.columns.get(self.time)
+        if times is None or not (times.dtype.is_numeric() or times.dtype.is_temporal()):
+            return None
+        last, before = (int((self.events == self.last - n).argmax()) for n in (0, 1))
+        try:
+            interval = times[last] - times[before]
+            moved = (times[last : last + 1] + interval).cast(times.dtype)
+        except Exception:  # A time of day has no sum, and a small integer may overflow.
+            return None
+        return interval if moved[0] > times[last] else None
 
     def describe(self, row: int) -> str:
         parts = [] if self.times is None else [f"{self.time} {self.times[row]}"]
@@ -170,6 +197,14 @@ class Table:
             if label != row:
                 parts.append(f"label {label}")
         return f"row {row} ({', '.join(parts)})" if parts else f"row {row}"
+
+
+def _past(least: Any, most: Any, style: Style) -> float:
+    """A value outside a range, which is positive if the range is. NaN if there is none."""
+    if least is None or most is None or not isinstance(most - least, float | np.floating):
+        return np.nan
+    span = float(most - least)
+    return float(most + span if style == "high" else least / 2 if least > 0 else least - span)
 
 
 def _sorting(times: Column) -> Array:

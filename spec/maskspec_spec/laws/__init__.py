@@ -14,6 +14,6 @@ for _family in (*_OF_FUNCTIONS, "models", "training", "batches"):
 
 
 def laws_of(contract: str) -> list[Law[Any]]:
-    """The laws of a contract, or of "model", "train", "batch" or "table", the most telling first."""
+    """The laws of a contract, or of "model", "train", "batch" or "table", most telling first."""
     own = [law for law in LAWS.values() if contract in law.contracts]
     return sorted(own, key=lambda law: law.rank)

@@ -1,0 +1,55 @@
+"""`audit` on a table: a few calls to learn the function, and then one for each cut."""
+
+import numpy as np
+
+from maskspec.core.findings import Finding
+from maskspec.core.request import Request
+from maskspec.core.targets import optional_inputs
+from maskspec.reporting.report import Report
+from maskspec.runtime.randomness import random_state_kept
+from maskspec.tables.experiments import MOST_CALLS
+from maskspec.tables.frame import Frame
+from maskspec.tables.probe import probed
+from maskspec.tables.search import Search
+from maskspec.tables.table import Table
+from maskspec_spec.errors import SetupError
+from maskspec_spec.law import NoEvidence, Violation
+
+
+def audit_table(request: Request, declared: Frame) -> Report:
+    __tracebackhide__ = True
+    optional_inputs(request.fn, ("table",), ())
+    table, shown, notes = Table(declared), {}, []
+    findings: list[Finding] = []
+    with random_state_kept(), np.errstate(all="ignore"):
+        try:
+            experiments, orders_itself = probed(request, table)
+            search = Search(experiments, orders_itself)
+            for law_id in search.calls:
+                if any(law.id == law_id for law in request.laws):
+                    findings += search.findings(law_id)
+            notes = search.notes
+            if experiments.unjudged:
+                notes.append(
+                    f"{experiments.unjudged} came back unchanged, and is taken for no feature"
+                )
+            untried = table.last - table.first - len(search.tried)
+            if untried > 0 and not request.failures(findings):
+                notes.append(f"not tried: a cut after {untried} of its {table.last + 1} times")
+        except (NoEvidence, TimeoutError) as doubt:
+            findings += [Finding(law.id, "unsure", str(doubt)) for law in request.laws]
+        except Violation as error:
+            raise SetupError(f"on the table as it is, {error}") from error.__cause__
+        for law, failure in request.failures(findings):
+            left = MOST_CALLS - experiments.subject.calls
+            shown[law.id] = experiments.counterexample(failure.detail, left)
+    return request.answer(
+        findings,
+        shown,
+        declared={},
+        command=None,
+        call=f"audit(fn, {declared!r}",
+        cases=sum(each.status in ("held", "failed") for each in findings),
+        sizes=[table.size],
+        notes=notes,
+    )
