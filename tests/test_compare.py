@@ -206,6 +206,10 @@ def test_a_fault_of_large_batches_shrinks_to_the_fewest():
     assert report.failures[0].counterexample.size == 9
 
 
+def test_the_last_place_of_the_largest_batch_is_judged():
+    assert not judge(lambda b: [n + (at >= 64) for at, n in enumerate(b)], range(1000))
+
+
 def test_raising_only_in_a_batch_is_a_fault():
     report = judge(lambda rows: torch.tensor(rows), PROMPTS)
     assert "ValueError" in report.results["batch.alone"].reason

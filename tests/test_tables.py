@@ -171,6 +171,15 @@ def test_a_log_may_be_sorted_by_user(key):
         assert leak(report)[3] == name
 
 
+def test_one_row_in_a_large_log_is_found():
+    table = log(4000).assign(user=np.arange(4000) // 200, t=np.arange(4000) % 200)
+    late = table.assign(t=table.t.mask(table.index == 777, 30))
+    assert leak(judge(earlier_mean, late, time="t"))[2] == 777
+    twice = pd.concat([table, table[777:778].assign(x=0.5)], ignore_index=True)
+    report = judge(lambda d: earlier_mean(d.sort_values("t")), twice, time="t", before=["y"])
+    assert {*leak(report)[2::2]} == {777, 4000}
+
+
 def test_rows_with_no_answer_may_be_dropped():
     table = PLAIN.assign(y=PLAIN.y.mask(PLAIN.t % 9 == 4))
     assert judge(lambda d: d.assign(f=d.x.shift()).dropna(), table, before=["y"])

@@ -110,8 +110,9 @@ def edge_of(batch: Examples) -> Edge:
 def edges(count: int, has_two_routes: bool) -> list[Edge]:
     """The shortest example in each place beside the longest, then larger batches, then all."""
     few = min(count, _IN_SMALL_BATCHES)
-    batches = [(0, 1), (1, 0), (1, 0, 2 % few), (0, 0), tuple(reversed(range(few)))]
+    batches = [(0, 1), (1, 0), (1, 0, 2 % few), (0, 0), tuple(range(few))]
     batches += [(0,), (1,), (2 % few,)] if has_two_routes else []
     batches += [tuple(at % few for at in range(17))]  # Past chunks of 2, 4, 8 and 16.
     randoms: list[Edge] = [{"size": size} for size in (3, 4, 5)]
-    return [*map(edge_of, batches), *randoms, edge_of(tuple(range(count)))]
+    # The first few have run alone by then, so they stand last, where no call may be left.
+    return [*map(edge_of, batches), *randoms, edge_of(tuple(reversed(range(count))))]

@@ -58,7 +58,7 @@ class Judge:
 
     def __call__(self, batch: Examples, laws: Sequence[Law[Any]]) -> Iterator[Finding]:
         (law,) = laws
-        for pair in law.judge(batch):
+        for pair in sorted(law.judge(batch), key=self._is_new):
             if self.samples or pair.expected == pair.received or not self._can_afford(pair):
                 continue
             try:
@@ -73,11 +73,13 @@ class Judge:
                 if fault:
                     return
 
+    def _is_new(self, pair: Pair) -> bool:
+        return pair.place is not None and (pair.expected, False) not in self.routes.results
+
     def _can_afford(self, pair: Pair) -> bool:
         """The small batches always fit. The last one judges as many more examples as it can."""
-        is_new = pair.place is not None and (pair.expected, False) not in self.routes.results
         left = MOST_CALLS - self.routes.calls_of_fn
-        return self.is_shrinking or not is_new or left >= _CALLS_FOR_A_PAIR
+        return self.is_shrinking or not self._is_new(pair) or left >= _CALLS_FOR_A_PAIR
 
     def _fault_in(self, pair: Pair) -> Fault | None:
         try:

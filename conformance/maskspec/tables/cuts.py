@@ -6,12 +6,13 @@ from itertools import chain, zip_longest
 import narwhals as nw
 import numpy as np
 
-from maskspec.tables.columns import CHUNK, Column, chunks, differing, holding, missing
+from maskspec.tables.columns import CHUNK, Column, holding, missing
+from maskspec.tables.matching import is_hashable, repeated
 from maskspec.tables.outputs import Output
 from maskspec.tables.table import Table
 from maskspec_spec.floats import Bools
 
-_PICKS = 4
+_PICKS = 12
 _CATEGORIES = (nw.String, nw.Categorical, nw.Enum, nw.Boolean)
 
 
@@ -25,6 +26,8 @@ class Cuts:
         inputs = [column for name, column in table.columns.items() if name != table.time]
         self.gaps = [self._among(missing(column)) for column in inputs]
         self.odd = [self._among(rows) for column in inputs for rows in _odd_rows(column)]
+        # A row that was logged late follows one of a later time, which a plain shift reads.
+        self.gaps.append(self._among(np.r_[False, table.events[1:] < table.events[:-1]]))
         if output.places is not None:
             self.gaps.append(self._among(output.places < 0))
         for column in computed:
@@ -32,10 +35,12 @@ class Cuts:
                 self.odd.append(self._among(rows if output.places is None else rows[output.places]))
 
     def _among(self, rows: Bools) -> tuple[int, list[int]]:
-        """How many rows are of a kind, and the events of a few."""
-        found = np.flatnonzero(rows & self.judged)
-        picked = self.random.choice(found, min(len(found), _PICKS), replace=False)
-        return len(found), self.table.events[picked].tolist()
+        """How many rows are of a kind, and a few of the events that hold one."""
+        holds_one = np.zeros(self.table.last + 1, bool)
+        holds_one[self.table.events[rows & self.judged]] = True
+        events = np.flatnonzero(holds_one)
+        picked = self.random.choice(events, min(len(events), _PICKS), replace=False)
+        return int(rows.sum()), picked.tolist()
 
     def _chosen(self, count: int, last: int, *aims: Iterable[int]) -> list[int]:
         first = self.table.first
@@ -53,15 +58,9 @@ class Cuts:
     def of_the_target(self, count: int) -> list[int]:
         """Rows of one time that are alike in some column may be one answer, logged twice."""
         table, ties = self.table, []
-        if table.last + 1 < table.size:
-            order = table.events.argsort(kind="stable").astype(np.int32)
-            is_tied = np.diff(table.events[order]) == 0
-            rows, following = order[:-1][is_tied], order[1:][is_tied]
-            for column in table.columns.values():
-                alike = np.zeros(table.size, bool)
-                for part in chunks(len(rows)):
-                    alike[rows[part]] = ~differing(column[rows[part]], column[following[part]])
-                ties.append(self._among(alike))
+        if table.times is not None and table.last + 1 < table.size:
+            columns = [table.times, *filter(is_hashable, table.columns.values())]
+            ties = [self._among(repeated([table.times, column])) for column in columns]
         others = _in_turn([_rarest_first(self.gaps), _rarest_first(self.odd)])
         return self._chosen(count, table.last, _rarest_first(ties), others)
 

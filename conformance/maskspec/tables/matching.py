@@ -6,7 +6,7 @@ import narwhals as nw
 import numpy as np
 
 from maskspec.tables.columns import Column, chunks
-from maskspec_spec.floats import Array
+from maskspec_spec.floats import Array, Bools
 
 Matched = tuple[Array | None, int]
 """Each given row's place in the result or -1, and how many further rows the result has."""
@@ -43,6 +43,18 @@ def has_no_new_value(given: Column, returned: Column) -> bool:
     known, _ = _sorted_hashes([given])
     parts = (_hashes(returned[part]) for part in chunks(len(returned)))
     return all((known.take(known.searchsorted(part), mode="clip") == part).all() for part in parts)
+
+
+def repeated(columns: list[Column]) -> Bools:
+    """The rows that equal an earlier one in all of `columns`."""
+    hashes, rows = _sorted_hashes(columns)
+    is_repeat = np.zeros(len(rows), bool)
+    is_repeat[rows[1:]] = hashes[1:] == hashes[:-1]
+    return is_repeat
+
+
+def is_hashable(column: Column) -> bool:
+    return not (column.dtype.is_nested() or column.dtype in (nw.Object, nw.Unknown))
 
 
 def _sorted_hashes(columns: list[Column]) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from maskspec.core.targets import describe_error
 from maskspec.reporting import progress
 from maskspec.runtime.randomness import reseed
 from maskspec.tables.columns import Column, are_identical, columns_of, missing
-from maskspec.tables.matching import by_keys, by_labels, has_no_new_value
+from maskspec.tables.matching import by_keys, by_labels, has_no_new_value, is_hashable
 from maskspec.tables.table import Table
 from maskspec_spec.floats import Array
 from maskspec_spec.law import Raised, Violation
@@ -113,7 +113,7 @@ class Subject:
             if name in inputs
             and name not in self.table.before
             and column.dtype == inputs[name].dtype
-            and not (column.dtype.is_nested() or column.dtype == nw.Object)
+            and is_hashable(column)
             and not (missing(inputs[name]).any() or missing(column).any())
         ]
         keys = [name for name in shared if are_identical(inputs[name], outputs[name])]
