@@ -101,8 +101,9 @@ class Search:
         of_values = replace(leak.change, columns=tuple(self.values))
         if self.values and (plainer := self.experiments.perturbing(of_values, judged)):
             return plainer
-        if cut in self.suspects or self._without(later, judged):
-            return leak
+        if sure := self._without(later, judged):  # Other rows may move only with the order.
+            its_row = np.arange(table.size) == sure.row
+            return self.experiments.perturbing(leak.change, its_row) or sure
         self._narrow([(self.values, True), (self.values, False)], "fn relies on the rows' order")
         return None
 
