@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -99,6 +100,77 @@ def test_nan_beside_pads_fails_and_nan_alone_shows_nothing():
     assert judge(lambda b: [1.0 if len(b) == 1 else np.nan for _ in b], TEXTS).status == "fail"
     for nothing in (np.nan, None, []):
         assert judge(lambda b, x=nothing: [x for _ in b], TEXTS).status == "inconclusive"
+
+
+def to_the_longest(batch, fill):
+    return [row + fill(max(map(len, batch)) - len(row)) for row in batch]
+
+
+def prompt_and_answer(batch):
+    """Prompts are padded on the left. The longest ends first, and is padded on the right."""
+    prompts = padded(batch, "left")[0].tolist()
+    answers = [[30] * (2 if len(row) > 2 else 4) for row in batch]
+    return [p + a for p, a in zip(prompts, to_the_longest(answers, lambda n: [0] * n), strict=True)]
+
+
+def with_unequal_lengths_refused(batch):
+    return np.array(batch).sum()
+
+
+def off_in_a_batch(row, error):
+    return lambda batch: np.stack([row + error * (len(batch) > 1)] * len(batch))
+
+
+def softmax_with_rounding(batch):
+    return np.float32([[0.9, 1e-6 * (1 + 3e-5 * (len(batch) > 1))] + [1e-7] * 9] * len(batch))
+
+
+VERDICTS = {
+    "pads at the end": ("pass", lambda b: to_the_longest(b, lambda n: [0] * n)),
+    "a tag for each pad": ("pass", lambda b: to_the_longest(b, lambda n: [*range(n)])),
+    "longer than any alone": ("pass", prompt_and_answer),
+    "an echoed prompt": ("fail", lambda b: [[*row, 41][min(map(len, b)) :] for row in b]),
+    "a list never reset": ("fail", lambda b: [np.concatenate(b[: n + 1]) for n in range(len(b))]),
+    "a second answer": ("fail", lambda b: [["Paris", "Rome"][: len(b)] for _ in b]),
+    "empty only alone": ("fail", lambda b: [[5] * (len(b) > 1) for _ in b]),
+    "two special tokens": ("fail", lambda b: ["ok" + " <unk> [YES]" * (len(b) > 1) for _ in b]),
+    "the wrong chunk": ("fail", lambda b: [sum(b[n % 32]) for n in range(len(b))]),
+    "beside large cells": (
+        "fail",
+        off_in_a_batch(np.float32([1e7] * 3 + [0.5]), np.eye(4, dtype="f4")[3]),
+    ),
+    "slightly in float64": ("inconclusive", off_in_a_batch(np.float64(1000.1), 0.005)),
+    "a small probability": ("pass", softmax_with_rounding),
+    "NaN beside an id": ("inconclusive", lambda b: [{"id": r[0], "score": np.nan} for r in b]),
+    "NaN if short": ("inconclusive", lambda b: [1.0 if len(r) > 2 else np.nan for r in b]),
+    "namespaces": ("pass", lambda b: [SimpleNamespace(v=np.ones(3)) for _ in b]),
+    "squeezed": ("pass", lambda b: np.array([[len(row)] for row in b]).squeeze()),
+    "a constant field": ("pass", lambda b: {"n": [len(row) for row in b], "model": "m"}),
+}
+
+
+@pytest.mark.parametrize("name", VERDICTS)
+def test_verdict(name):
+    status, fn = VERDICTS[name]
+    assert judge(fn, PROMPTS[:2]).status == status
+
+
+def test_routes_that_both_refuse_padding_are_inconclusive():
+    fn = with_unequal_lengths_refused
+    assert "unequal examples" in judge(fn, PROMPTS, against=fn).results["batch.agree"].reason
+
+
+def test_examples_may_be_a_series():
+    assert compare(list, pytest.importorskip("pandas").Series(TEXTS, index=[5, 6, 7]))
+
+
+def test_a_choice_that_half_precision_loses_is_no_near_tie():
+    def fn(rows):
+        offset = torch.tensor(4096.0 * (len(rows) > 1)).bfloat16()
+        scores = torch.stack([torch.tensor(3.0).bfloat16() + offset - offset, offset * 0 + 1])
+        return scores.expand(len(rows), 2).argmax(1)
+
+    assert judge(fn, PROMPTS[:2]).status == "inconclusive"
 
 
 def test_a_row_must_stand_at_an_end():

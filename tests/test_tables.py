@@ -252,6 +252,80 @@ def test_an_answer_is_no_feature():
     assert judge(lambda d: d.assign(f=d.y), PLAIN, before=["y"]).status == "fail"
 
 
+def best_lag(table):
+    name = max("xy", key=lambda name: table[name].iloc[-1])
+    return table[[name]].shift().assign(count=np.arange(len(table)))
+
+
+def needs_rows(count, table):
+    if len(table) < count:
+        raise ValueError("too short")
+    return table.x.shift()
+
+
+def refuses_other_users(table, n):
+    if not table.user.equals(PLAIN.user[: len(table)]):
+        raise ValueError("unknown user")
+    return table.user.shift(n)
+
+
+def mean_of_earlier(table):
+    return (table.y.cumsum() - table.y) / np.arange(len(table))
+
+
+VERDICTS = {
+    "selects on everything": ("fail", best_lag, PLAIN),
+    "dummies": ("pass", lambda d: pd.get_dummies(d, columns=["user"]), PLAIN),
+    "a long window": ("pass", partial(needs_rows, 35), PLAIN),
+    "refuses most cuts": ("inconclusive", partial(needs_rows, 59), PLAIN),
+    "one empty column": ("inconclusive", lambda d: d.assign(a=d.x.shift(), b=np.nan), PLAIN),
+    "the label among features": ("fail", lambda d: d[["x", "y"]].assign(f=d.y.shift()), PLAIN),
+    "the label with its time": ("pass", lambda d: d[["t", "y"]].assign(f=d.y.shift()), PLAIN),
+    "nothing to fill": ("pass", lambda d: d.assign(x=d.x.ffill()), PLAIN),
+    "filters by the answer": ("fail", lambda d: d.x[d.y == 1], PLAIN),
+    "a constant column": ("fail", lambda d: d.x.shift(-1).fillna(0), PLAIN.assign(x=0.0)),
+    "cancels in float32": ("pass", mean_of_earlier, PLAIN.assign(y=np.float32(100 + PLAIN.x))),
+}
+
+
+@pytest.mark.parametrize("name", VERDICTS)
+def test_verdict(name):
+    status, fn, table = VERDICTS[name]
+    assert judge(fn, table, time="t", before=["y"]).status == status
+
+
+def test_two_answers():
+    options = {"table": PLAIN.assign(z=PLAIN.y), "time": "t", "before": ["y", "z"]}
+    assert judge(lambda d: d.y - d.z, **options).status == "fail"
+    assert judge(lambda d: d.drop(columns="y").assign(f=1), **options).status == "fail"
+
+
+def test_columns_that_may_not_change_are_judged_by_removal():
+    for n, status in ((1, "held"), (-1, "failed")):
+        report = judge(partial(refuses_other_users, n=n), PLAIN)
+        assert report.results["model.future"].status == status
+
+
+def test_a_dropped_row_is_called_so():
+    report = judge(lambda d: d[d.y.shift(-1) == 1], PLAIN)
+    assert report.failures[0].reason.startswith("whether the result keeps row")
+
+
+def test_text_times_are_ordered_across_a_change_of_the_clocks():
+    times = pd.date_range("2024-10-27", periods=10, freq="30min", tz="Europe/Berlin")
+    table = PLAIN[:10].assign(t=[time.isoformat() for time in times])
+    assert judge(lambda d: d.x.shift(), table, time="t").status == "pass"
+    assert judge(lambda d: d.sort_values("t").x.shift(), table, time="t").status == "fail"
+
+
+def test_a_sorted_result_without_its_time_is_refused():
+    def fn(table):
+        return table.assign(f=table.x.shift()).sort_values(["user", "t"], ignore_index=True)
+
+    with pytest.raises(SetupError, match="seems to sort"):
+        judge(lambda d: fn(d).drop(columns="t"), PLAIN, time="t")
+
+
 def test_the_table_is_never_changed():
     def fn(table):
         table["f"] = table.sort_values("t").x.cumsum()

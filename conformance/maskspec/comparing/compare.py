@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from maskspec.comparing.differences import Comparer, Difference
-from maskspec.comparing.examples import batch_of, chosen, edge_of, edges, length_of
+from maskspec.comparing.examples import batch_of, edge_of, fixed_batches, length_of, select_examples
 from maskspec.comparing.judge import Fault, Judge
 from maskspec.comparing.results import shown
 from maskspec.comparing.routes import Routes
@@ -63,21 +63,23 @@ def compare(
     for function in functions.values():
         targets.optional_inputs(function, ("examples",), ())
     with random_state_kept(), np.errstate(all="ignore"):
-        tried, total = chosen(examples, request.seed)
+        tried, total = select_examples(examples, request.seed)
         routes = Routes(request, functions, tried)
         judge, build = Judge(routes), partial(batch_of, len(tried))
-        drawn = engine.cases(build, edges(len(tried), against is not None), request.seed)
+        drawn = engine.cases(build, fixed_batches(len(tried), against is not None), request.seed)
         findings = engine.search(drawn, [law], judge)
         failures = [_smallest(failure, law, judge) for _, failure in request.failures(findings)]
     errors = [each.detail.cause for each in failures]
     errors += [each.reason for each in findings if each.status == "skipped"]
     if errors and {call.route for call, _ in routes.results} != functions.keys():
         raise SetupError(f"on every batch that was tried, {errors[0]}")
+    if not failures and (why := judge.missing_evidence(errors)):
+        findings += (Finding(law.id, "unsure", why),)
     notes = [] if failures else sorted(judge.notes)
     judged = {n for call, _ in routes.results for n in call.batch if against or not call.batch[1:]}
-    if not failures and not judge.samples and len(judged) < total:
+    if not failures and not judge.is_random and len(judged) < total:
         notes.append(f"not tried: {total - len(judged)} of the {total} examples")
-    if len(set(map(length_of, tried))) == 1:
+    if not failures and len(set(map(length_of, tried))) == 1 and length_of(tried[0]) > 1:
         notes.append("not tried: unequal lengths, since the examples seem to have one length")
     return request.answer(
         findings,
@@ -85,7 +87,7 @@ def compare(
         declared={},
         command=None,
         call="compare(fn, examples" + ("" if against is None else ", against=..."),
-        cases=len({tuple(each.case.items()) for each in findings}),
+        cases=len({tuple(each.case.items()) for each in findings if each.size}),
         sizes=sorted({each.size for each in findings} - {0}),
         notes=notes,
     )
@@ -102,10 +104,6 @@ def _smallest(failure: Finding, law: Law[Any], judge: Judge) -> Finding:
     def affordable(_: Examples) -> bool:
         return routes.calls_of_fn < limit
 
-    if pair.place is not None and len(batch) > 2:  # Most need only the shortest or the longest.
-        (example,) = pair.expected.batch
-        twos = [edge_of(two) for n in (1, 0) for two in ((example, n), (n, example))]
-        failure = engine.failure_among(engine.cases(build, twos, 0), law, judge) or failure
     return engine.smallest(failure, law, build, judge, shorter, affordable)
 
 
@@ -115,9 +113,13 @@ def _counterexample(routes: Routes, fault: Fault) -> Counterexample:
     inputs = {f"batch[{at}]": shown(routes.examples[n]) for at, n in enumerate(batch)}
     call = f"{routes.request.name}(batch)"
     if not isinstance(found, Difference):
-        return Counterexample(f"on this batch only {found}", call, inputs, size=len(batch))
+        other = "for an example alone" if pair.place is not None else "in the other route"
+        return Counterexample(
+            f"{found} on this batch, but not {other}", call, inputs, size=len(batch)
+        )
     results = routes.compared(pair)
-    own = Comparer(lambda _: 0, pair.place is not None).first(*results)
+    longest = routes.longest_alone(batch)
+    own = Comparer(lambda _: 0, pair.place is not None, longest_alone=longest).first(*results)
     # Show the user's own results, unless their first difference is not the fault.
     is_wide = fault.in_float64 and (own is None or own.path != found.path)
     expected, received = routes.compared(pair, is_wide)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count, product
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,13 @@ import numpy as np
 from maskspec.comparing.results import Numbers, as_list, outline, shown
 from maskspec_spec.floats import epsilon
 from maskspec_spec.law import spell
+from maskspec_spec.tolerance import BANNED_LOGIT
 
-_DECODED_PADS = r"(?:\s|<[^<>\s]+>|\[[A-Z]+\])*"
-"""Text that goes on in any other way is a longer answer, and not a padded one."""
+_DECODED_PADS = r"\s*(?:(<[^<>\s]+>|\[[A-Z]+\])\s*(?:\1\s*)*)?"
+"""Spaces, or one special token repeated. Text that goes on in any other way is a longer answer."""
 _FEW_CELLS = 8
+_OTHER_UNITS = 1e3
+"""A cell this many times smaller than the rest has a scale of its own, as a score beside dates."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Difference:
     expected: str
     received: str
     size: float | None = None
-    """How far apart two floats are. None for what rounding can change only through a choice."""
+    """How far apart two floats are. None for tokens, text and shapes."""
     precision: str = "float64"
 
 
@@ -35,6 +39,10 @@ class Comparer:
     """Whether what is received may be longer, at one end."""
     negligible: float = 0.0
     """An absolute error that any float may have."""
+    longest_alone: float = inf
+    """The longest row that an example of the batch gets alone. Up to there, pads hold anything."""
+    is_beside_largest: bool = False
+    """Whether a float's error is measured against the largest cell of its row."""
 
     def first(self, expected: Any, received: Any, path: str = "") -> Difference | None:
         if isinstance(expected, Numbers) and isinstance(received, Numbers):
@@ -75,7 +83,14 @@ class Comparer:
         if extra < 0 or (extra and not may_be_longer):
             return starting_at(0) or Difference(path, outline(expected), outline(received))
         found = starting_at(0)
-        return None if found and extra and not starting_at(extra) else found
+        if not extra or (found and starting_at(extra)):
+            return found
+        rest = received[:extra] if found else received[len(expected) :]
+        is_text = all(isinstance(item, str) for item in rest)
+        are_answers = not expected or (is_text and not re.fullmatch(_DECODED_PADS, "".join(rest)))
+        if are_answers and len(received) > self.longest_alone:
+            return Difference(path, outline(expected), outline(received))
+        return None
 
     @np.errstate(all="ignore")
     def _of_numbers(self, expected: Numbers, received: Numbers, path: str) -> Difference | None:
@@ -88,23 +103,37 @@ class Comparer:
             return Difference(path, outline(expected), outline(received))
         precision = max(expected.precision, received.precision, "float64", key=epsilon)
         are_floats = "f" in (ones.dtype.kind, others.dtype.kind)
-        # The batch's typical size may be that of its pads, so it counts only beside few cells.
-        typical = max(expected.typical, received.typical if ones.size < _FEW_CELLS else 0)
-        if precision == "float64":  # It keeps a small cell exact beside a large one.
-            typical = min(typical, 1 + typical * 1e-6)
-        allowed = np.maximum(np.abs(ones.astype(np.float64)), typical) * self.allowed(precision)
+        allowed = self._scale(expected, received, precision) * self.allowed(precision)
+        # A tagger gives each pad a tag. Past the longest row alone, only a repeated id is a pad.
+        outgrows_all = not are_floats and any(m > max(n, self.longest_alone) for n, m in sizes)
         found = []
         for starts in product(*(sorted({0, m - n}) for n, m in sizes)):
-            part = others[tuple(slice(s, s + n) for s, n in zip(starts, ones.shape, strict=True))]
+            place = tuple(slice(s, s + n) for s, n in zip(starts, ones.shape, strict=True))
+            part, is_rest = others[place], np.ones(others.shape, bool)
+            is_rest[place] = False
             gaps = np.abs(ones.astype(np.float64) - part)
             wrong = (ones != part) & ((ones == ones) | (part == part))
             if are_floats:
                 wrong &= ~(np.isfinite(gaps) & (gaps <= np.maximum(allowed, self.negligible)))
             if not wrong.any():
-                return None
+                if not outgrows_all or len(np.unique(others[is_rest])) == 1:
+                    return None
+                found.append(((0, 0), Difference(path, shown(expected), shown(received))))
+                continue
             cell = np.unravel_index(wrong.argmax(), wrong.shape)
             at = f"{path}[{', '.join(map(str, cell))}]" if cell else path
             size = float(gaps[cell]) if are_floats else None
             difference = Difference(at, spell(ones[cell]), spell(part[cell]), size, precision)
             found.append(((wrong.sum(), np.nansum(gaps)), difference))
         return min(found, key=lambda each: each[0])[1]  # That of the end which fits best.
+
+    def _scale(self, expected: Numbers, received: Numbers, precision: str) -> Any:
+        """For each cell, the size that its error is relative to. Terms may cancel to near 0."""
+        sizes = np.abs(expected.values.astype(np.float64))
+        # Most cells of a batch may be pads, so its typical size is used only for a short row.
+        typical = max(expected.typical, received.typical if sizes.size < _FEW_CELLS else 0)
+        if self.is_beside_largest:
+            return sizes.max(where=sizes < BANNED_LOGIT, initial=typical)
+        if precision == "float64":  # It is fine enough to keep a small cell beside a huge one.
+            typical = min(typical, 1 + typical / _OTHER_UNITS**2)
+        return np.maximum(sizes, np.minimum(typical, 1 + sizes * _OTHER_UNITS))

@@ -1,7 +1,7 @@
 """The user's examples, and the batches that are made of them."""
 
 import pickle
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
@@ -35,8 +35,8 @@ def length_of(example: Any) -> int:
     return 1 + sum(length_of(part) for part in parts if isinstance(part, Sized))
 
 
-def chosen(examples: Any, seed: int) -> tuple[list[Any], int]:
-    """Those to try, in order of need, and how many there were.
+def select_examples(examples: Any, seed: int) -> tuple[list[Any], int]:
+    """The examples to try, and how many there were.
 
     The shortest comes first, then the longest, and then others from across the range of lengths.
     """
@@ -48,7 +48,10 @@ def chosen(examples: Any, seed: int) -> tuple[list[Any], int]:
     try:
         if isinstance(examples, str | bytes | Mapping) or hasattr(examples, "columns"):
             raise TypeError
-        everything = [examples[at] for at in range(len(examples))]
+        places = range(len(examples))
+        everything = (
+            [*examples] if isinstance(examples, Iterable) else [examples[n] for n in places]
+        )
     except (TypeError, KeyError) as error:
         raise SetupError(
             f"examples must be a list of examples or a Hypothesis strategy for one, "
@@ -107,12 +110,13 @@ def edge_of(batch: Examples) -> Edge:
     return {"size": len(batch), "example": batch}
 
 
-def edges(count: int, has_two_routes: bool) -> list[Edge]:
+def fixed_batches(count: int, has_two_routes: bool) -> list[Edge]:
     """The shortest example in each place beside the longest, then larger batches, then all."""
     few = min(count, _IN_SMALL_BATCHES)
     batches = [(0, 1), (1, 0), (1, 0, 2 % few), (0, 0), tuple(range(few))]
     batches += [(0,), (1,), (2 % few,)] if has_two_routes else []
-    batches += [tuple(at % few for at in range(17))]  # Past chunks of 2, 4, 8 and 16.
+    # It passes chunks of up to 32. A regular order would hide a row taken from the wrong chunk.
+    batches += [tuple(Random(0).choices(range(few), k=36))]
     randoms: list[Edge] = [{"size": size} for size in (3, 4, 5)]
-    # The first few have run alone by then, so they stand last, where no call may be left.
+    # Calls may run out in this batch. Its last places hold examples that have already run alone.
     return [*map(edge_of, batches), *randoms, edge_of(tuple(reversed(range(count))))]

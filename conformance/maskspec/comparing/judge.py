@@ -6,7 +6,8 @@ from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 from maskspec.comparing.differences import Comparer, Difference
-from maskspec.comparing.results import holds_a_value
+from maskspec.comparing.examples import length_of
+from maskspec.comparing.results import is_all_nan, leaves
 from maskspec.comparing.routes import CallRaised, Routes
 from maskspec.core.findings import Finding
 from maskspec_spec.errors import SetupError
@@ -21,12 +22,14 @@ if TYPE_CHECKING:
 MOST_CALLS = 40
 """Of `fn`, for a pass."""
 _CALLS_FOR_A_PAIR = 4
-"""Alone, both sides in float64, and one to look into."""
+"""The example alone, both sides in float64, and one call to record its operations."""
 _REPEATS = 3
 _SAME = rounding_floor("float32")
 """In float64 too, since a result may have passed through float32."""
+_SAME_IN_FLOAT64 = 1e-6
+"""Beyond this, float64 results that torch cannot run again are inconclusive."""
 _LEFT_IN_FLOAT64 = 1e-6
-"""The most of an error of rounding that is left in float64, which is 2**29 times finer."""
+"""A difference that shrinks to this share of itself in float64 was rounding."""
 _GROSS = 1e-3
 """Rounding in float32 does not pile up this far."""
 
@@ -51,20 +54,24 @@ class Fault:
 class Judge:
     routes: Routes
     is_shrinking: bool = False
-    samples: bool = False
+    is_random: bool = False
     operations: "Operations | None" = None
-    steady: set[Call] = field(default_factory=set)
+    operations_in_float64: "Operations | None" = None
+    repeated: set[Call] = field(default_factory=set)
     notes: set[str] = field(default_factory=set)
+    has_compared_padding: bool = False
+    field_has_value: dict[str, bool] = field(default_factory=dict)
+    """For each field of the results beside padding, whether it was ever anything but NaN."""
 
     def __call__(self, batch: Examples, laws: Sequence[Law[Any]]) -> Iterator[Finding]:
         (law,) = laws
         for pair in sorted(law.judge(batch), key=self._is_new):
-            if self.samples or pair.expected == pair.received or not self._can_afford(pair):
+            if self.is_random or pair.expected == pair.received or not self._can_afford(pair):
                 continue
             try:
                 fault = self._fault_in(pair)
             except Unsure as doubt:
-                self.samples = isinstance(doubt, Samples)
+                self.is_random = isinstance(doubt, Samples)
                 yield Finding(law.id, "unsure", str(doubt), len(batch))
             except NoEvidence as why:
                 yield Finding(law.id, "skipped", str(why), len(batch), applies=True)
@@ -72,6 +79,22 @@ class Judge:
                 yield Finding(law.id, "failed" if fault else "held", size=len(batch), detail=fault)
                 if fault:
                     return
+
+    def missing_evidence(self, refusals: list[str]) -> str | None:
+        if not self.has_compared_padding:
+            return ": ".join(["no batch of unequal examples could be compared", *refusals[:1]])
+        empty = [name for name, has_value in self.field_has_value.items() if not has_value]
+        return f"result{empty[0]} is NaN wherever there is padding" if empty else None
+
+    def _record_evidence(self, pair: Pair, expected: Any) -> None:
+        """Only an example beside a longer one is padded, if lengths differ at all."""
+        lengths = [length_of(example) for example in self.routes.examples]
+        shortest = min(lengths[number] for number in pair.expected.batch)
+        is_padded = any(lengths[number] > shortest for number in pair.received.batch)
+        if is_padded or (len(set(lengths)) == 1 and len(set(pair.received.batch)) > 1):
+            self.has_compared_padding = True
+            for name, leaf in leaves(expected):
+                self.field_has_value[name] = self.field_has_value.get(name) or not is_all_nan(leaf)
 
     def _is_new(self, pair: Pair) -> bool:
         return pair.place is not None and (pair.expected, False) not in self.routes.results
@@ -86,11 +109,17 @@ class Judge:
             expected, received = self.routes.compared(pair)
         except CallRaised as raised:
             return self._on_error(pair, raised)
-        if not self.steady:
-            self._require_steady(pair.received, repeats=1)
-        exact = Comparer(lambda _: _SAME, is_padded=pair.place is not None)
+        if not self.repeated:
+            self._require_repeatable(pair.received, repeats=1)
+        self._record_evidence(pair, expected)
+        exact = Comparer(
+            lambda precision: _SAME_IN_FLOAT64 if precision == "float64" else _SAME,
+            is_padded=pair.place is not None,
+            longest_alone=self.routes.longest_alone(pair.received.batch),
+        )
         if not (difference := exact.first(expected, received)):
-            require(holds_a_value(expected), "its results are empty, None or NaN: nothing compares")
+            has_value = any(not is_all_nan(leaf) for _, leaf in leaves(expected))
+            require(has_value, "its results are empty, None or NaN: give examples that have some")
             return None
         if self.operations is None:
             self.operations = self.routes.operations(pair)
@@ -99,10 +128,10 @@ class Judge:
         try:
             fault = self._beyond_rounding(pair, difference, exact)
         except Unsure:
-            self._require_steady(pair.received, repeats=1)
+            self._require_repeatable(pair.received, repeats=1)
             raise
         for call in (pair.expected, pair.received) if fault else ():
-            self._require_steady(call, 1 if self.is_shrinking else _REPEATS, again=True)
+            self._require_repeatable(call, 1 if self.is_shrinking else _REPEATS, again=True)
         return fault
 
     def _on_error(self, pair: Pair, raised: CallRaised) -> Fault:
@@ -131,16 +160,21 @@ class Judge:
         if found.size is not None and isfinite(found.size):
             exact = replace(exact, negligible=found.size * _LEFT_IN_FLOAT64)
         if exact.first(*wide):
-            left = self.routes.operations(pair, in_float64=True) or seen
+            left = self.operations_in_float64 or self.routes.operations(pair, True) or seen
+            self.operations_in_float64 = left
             is_coarse = left.chooses and epsilon(left.coarsest) > epsilon("float32")
-            doubt = f"part of it cannot leave {left.coarsest}, in which this may be a near tie"
+            doubt = f"this may be a near tie, since a part runs only in {left.coarsest}"
             return self._by_size(pair, exact, left.coarsest, doubt if is_coarse else "", True)
         limit = max(rounding_floor(seen.coarsest, reshaped=True), _GROSS)
         gross = replace(exact, allowed=lambda _: limit, negligible=limit).first(*results)
         if gross and (seen.chooses_among_nan or not isfinite(gross.size or 0)):
             return Fault(pair, gross)  # An overflow is no rounding.
-        if gross and gross.size and not (seen.chooses or seen.is_routed):
-            raise Unsure(f"{_described(gross)}: too far for {seen.coarsest}, yet equal in float64")
+        may_be_a_tie = seen.closest_choice <= limit or seen.is_routed
+        if gross and (gross.size or seen.chooses) and not may_be_a_tie:
+            raise Unsure(
+                f"{_described(gross)}. That is more than rounding, yet they agree in float64: "
+                f"look for a step that loses its value in {seen.coarsest}"
+            )
         what = "a choice between near ties" if found.size is None else "rounding"
         self.notes.add(f"results differ by {what} in {seen.coarsest}, and agree in float64")
         return None
@@ -148,29 +182,34 @@ class Judge:
     def _by_size(
         self, pair: Pair, exact: Comparer, coarsest: str, tie: str = "", in_float64: bool = False
     ) -> Fault | None:
-        """Where no finer run can tell. `tie` says why another choice may be no fault."""
+        """Where no finer run can tell. With `tie`, a large difference is unsure for that reason."""
 
-        def beyond(reshaped: bool) -> Difference | None:
+        def beyond(reshaped: bool, beside_largest: bool = False) -> Difference | None:
             def allowed(precision: str) -> float:
                 precision = max(precision, coarsest, key=epsilon)
                 return max(rounding_floor(precision, reshaped=reshaped), _SAME)
 
-            return replace(exact, allowed=allowed).first(*self.routes.compared(pair, in_float64))
+            comparer = replace(exact, allowed=allowed, is_beside_largest=beside_largest)
+            return comparer.first(*self.routes.compared(pair, in_float64))
 
         is_exact = in_float64 and coarsest == "float64"  # Only a last cast can have rounded it.
         if sure := beyond(reshaped=not is_exact):
             if tie:
                 raise Unsure(f"{_described(sure)}: {tie}")
             return Fault(pair, sure, in_float64)
-        if unsure := beyond(reshaped=False):
-            raise Unsure(f"{_described(unsure)}, which may be rounding: compute it in float64")
+        unsure = beyond(reshaped=False, beside_largest=True)
+        if not unsure and not in_float64 and coarsest == "float64":
+            unsure = exact.first(*self.routes.compared(pair))
+            unsure = unsure if unsure and unsure.precision == "float64" else None
+        if unsure:
+            raise Unsure(f"{_described(unsure)}, which may be rounding: use float64 throughout")
         self.notes.add("results differ by no more than rounding")
         return None
 
-    def _require_steady(self, call: Call, repeats: int, again: bool = False) -> None:
-        if call in self.steady and not again:
+    def _require_repeatable(self, call: Call, repeats: int, again: bool = False) -> None:
+        if call in self.repeated and not again:
             return
-        self.steady.add(call)
+        self.repeated.add(call)
         comparer = Comparer(lambda dtype: max(rounding_floor(dtype), _SAME), is_padded=False)
         for _ in range(repeats):
             try:
@@ -182,4 +221,4 @@ class Judge:
 
 
 def _described(difference: Difference) -> str:
-    return f"result{difference.path} is {difference.expected} and {difference.received}"
+    return f"result{difference.path} changes from {difference.expected} to {difference.received}"

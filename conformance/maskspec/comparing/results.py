@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass, fields, is_dataclass, replace
 from enum import Enum
 from numbers import Real
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -63,10 +64,18 @@ def plain(value: Any) -> Any:
         if array.dtype.kind in "mM":
             array = array.astype(str)
         return plain(array.tolist()) if array.ndim else array.item()
-    defines_equality = any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
-    if not defines_equality and getattr(value, "__dict__", None):
+    if not isinstance(value, SimpleNamespace) and _equals_its_copy(value):
+        return deepcopy(value)
+    if getattr(value, "__dict__", None):
         return plain(vars(value))
-    return deepcopy(value)
+    raise SetupError(f"a {type(value).__name__} cannot be compared: return its numbers or text")
+
+
+def _equals_its_copy(value: Any) -> bool:
+    try:
+        return bool(deepcopy(value) == value)
+    except Exception:  # It holds an array, whose `==` is no single truth value.
+        return False
 
 
 def _numbers(values: Array, dtype: str) -> Numbers:
@@ -83,13 +92,17 @@ def as_list(result: Any) -> list[Any] | None:
 def rows_at(alone: Any, batch: Any, place: int, count: int, path: str = "") -> tuple[Any, Any]:
     """One example's part of its result alone, and of the result for a batch of `count`.
 
-    It takes both to tell a pair of arrays from the results of two examples.
+    Two items may be two examples, or two fields such as (ids, scores). The result alone tells.
     """
-    if alone is None and batch is None:
+    if (alone is None or (path and isinstance(alone, str))) and alone == batch:  # A constant field.
         return None, None
     ones, rows = as_list(alone), as_list(batch)
     if ones is not None and rows is not None and (len(ones), len(rows)) == (1, count):
         return ones[0], rows[place]
+    if isinstance(alone, Numbers) and rows is not None and len(rows) == count:
+        row = rows[place]
+        if isinstance(row, Numbers) and row.values.ndim == alone.values.ndim:  # After `squeeze()`.
+            return alone, row
     if isinstance(alone, dict) and isinstance(batch, dict) and alone.keys() == batch.keys():
         pairs = {k: rows_at(alone[k], batch[k], place, count, f"{path}[{k!r}]") for k in alone}
         return {k: one for k, (one, _) in pairs.items()}, {k: row for k, (_, row) in pairs.items()}
@@ -111,13 +124,34 @@ def outline(result: Any) -> str:
     return f"a list of {len(result)}" if isinstance(result, list) else shown(result)
 
 
-def holds_a_value(result: Any) -> bool:
-    """Whether there is anything in it but None and NaN."""
-    if isinstance(result, Numbers):
-        return bool((result.values == result.values).any())
-    if isinstance(result, dict | list):
-        return any(map(holds_a_value, result.values() if isinstance(result, dict) else result))
-    return result is not None
+def leaves(result: Any, field: str = "") -> Iterator[tuple[str, Any]]:
+    """Each array or value that is not empty or None, with the keys of the dicts that hold it."""
+    if isinstance(result, dict):
+        for key, part in result.items():
+            yield from leaves(part, f"{field}[{key!r}]")
+    elif isinstance(result, list):
+        for part in result:
+            yield from leaves(part, field)
+    elif result.values.size if isinstance(result, Numbers) else result is not None:
+        yield field, result
+
+
+def is_all_nan(leaf: Any) -> bool:
+    return isinstance(leaf, Numbers) and bool((leaf.values != leaf.values).all())
+
+
+def longest_row(alone: Any, is_batch: bool = True) -> int:
+    """In the result for a batch of one example, whose outermost length of 1 is no row's."""
+    if isinstance(alone, dict):
+        return max((longest_row(part, is_batch) for part in alone.values()), default=0)
+    if isinstance(alone, Numbers):
+        shape = alone.values.shape
+        return max(shape[1:] if is_batch and shape[:1] == (1,) else shape, default=0)
+    if not isinstance(alone, list):
+        return 0
+    if is_batch and len(alone) == 1:
+        return longest_row(alone[0], is_batch=False)
+    return max([len(alone), *(longest_row(part, is_batch) for part in alone)])
 
 
 def shown(value: Any) -> str:

@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
+from math import inf
 from typing import TYPE_CHECKING, Any
 
-from maskspec.comparing.results import plain, rows_at
+from maskspec.comparing.results import longest_row, plain, rows_at
 from maskspec.core.request import Request
 from maskspec.core.targets import describe_error
 from maskspec.reporting import progress
 from maskspec.runtime.randomness import reseed
 from maskspec_spec.law import Raised
-from maskspec_spec.laws.batches import Call, Pair
+from maskspec_spec.laws.batches import Call, Examples, Pair
 
 if TYPE_CHECKING:
     from maskspec.comparing.torch_calls import Operations
@@ -38,7 +39,8 @@ class Routes:
     def run(self, call: Call, within: AbstractContextManager[object] | None = None) -> Any:
         """Each call has copies of its examples, and a seed of its own so that sampling shows."""
         self.request.tick(f"a batch of {len(call.batch)}", len(call.batch))
-        self.calls_of_fn += call.route == "fn"
+        if call.route == "fn":
+            self.calls_of_fn += 1
         batch = [_copied(self.examples[number]) for number in call.batch]
         reseed(hash((self.request.seed, self.calls_of_fn, len(self.results))))
         try:
@@ -61,6 +63,13 @@ class Routes:
         if pair.place is None:
             return expected, received
         return rows_at(expected, received, pair.place, len(pair.received.batch))
+
+    def longest_alone(self, batch: Examples) -> float:
+        """The longest row that one of its examples gets alone. Infinite until each has run."""
+        alone = [self.results.get((Call((number,)), False)) for number in set(batch)]
+        if any(result is None for result in alone):
+            return inf
+        return max(map(longest_row, alone))
 
     def operations(self, pair: Pair, in_float64: bool = False) -> "Operations | None":
         """What torch does in each route. None if the user has not loaded it."""

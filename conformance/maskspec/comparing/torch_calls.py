@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from maskspec.leakage.observation import Observation
 from maskspec.runtime import private, rewrites
 from maskspec.runtime.dispatched import operator_of
 from maskspec.runtime.snapshot import Snapshot
-from maskspec_spec.tolerance import rounding_floor
+from maskspec_spec.tolerance import BANNED_LOGIT, rounding_floor
 
 _SAMPLERS = ("multinomial", "bernoulli", "exponential", "native_dropout")
 _CHOICES = ("argmax", "argmin", "max", "min", "topk", "sort")
@@ -23,6 +24,8 @@ _CHOICES = ("argmax", "argmin", "max", "min", "topk", "sort")
 class Operations(Observation):
     chooses: bool = False
     chooses_among_nan: bool = False
+    closest_choice: float = inf
+    """The least margin by which a choice was won, relative to the size of its scores."""
 
     @property
     def samples(self) -> bool:
@@ -36,12 +39,25 @@ class Operations(Observation):
         if operator.name in _CHOICES and args[0].is_floating_point():
             self.chooses = True
             self.chooses_among_nan |= bool(args[0].isnan().any())
+            self.closest_choice = min(self.closest_choice, _margin(operator.name, *args[:2]))
         return super().record(func, args, kwargs)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with private.compilation(False), private.OperationMode(self.record):
             yield
+
+
+def _margin(name: str, scores: Tensor, axis: object = None) -> float:
+    if name in ("topk", "sort"):  # Any two neighbours may swap.
+        return 0.0
+    scores = torch.atleast_1d(scores.detach().double())
+    scores = scores.movedim(axis, -1) if isinstance(axis, int) else scores.flatten()
+    if scores.shape[-1] < 2 or not scores.numel():
+        return inf
+    gaps = scores.topk(2, largest="max" in name).values.diff().abs()[..., 0]
+    sizes = scores.abs().where(scores.abs() < BANNED_LOGIT, 0).amax(-1)
+    return float((gaps / sizes).nan_to_num(nan=0).min())
 
 
 @contextmanager
@@ -61,7 +77,7 @@ def in_float64() -> Iterator[None]:
 
 
 def _widened_with_steady_ties(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Even float64 tips a true tie either way. Scores that nearly tie are made equal instead."""
+    """Scores that nearly tie are made equal, since rounding decides a tie even in float64."""
     name, axis = getattr(func, "__name__", ""), args[1] if args[1:] else kwargs.get("dim")
     is_choice = name in ("argmax", "argmin") or (name in ("max", "min") and isinstance(axis, int))
     if is_choice and args and isinstance(args[0], Tensor) and args[0].is_floating_point():

@@ -25,17 +25,15 @@ def audit_table(request: Request, declared: Frame) -> Report:
         try:
             experiments, orders_itself = probed(request, table)
             search = Search(experiments, orders_itself)
-            for law_id in search.calls:
+            for law_id in search.budgets:
                 if any(law.id == law_id for law in request.laws):
                     findings += search.findings(law_id)
-            notes = search.notes
             if experiments.unjudged:
-                notes.append(
-                    f"{experiments.unjudged} came back unchanged, and is taken for no feature"
-                )
-            untried = table.last - table.first - len(search.tried)
-            if untried > 0 and not request.failures(findings):
-                notes.append(f"not tried: a cut after {untried} of its {table.last + 1} times")
+                labels = ", ".join(map(repr, experiments.unjudged))
+                notes.append(f"returned unchanged, so taken for a label and not checked: {labels}")
+            cuts = table.last - table.first
+            if len(search.tried) < cuts and not request.failures(findings):
+                notes.append(f"not tried: {cuts - len(search.tried)} of the {cuts} places to cut")
         except (NoEvidence, TimeoutError) as doubt:
             findings += [Finding(law.id, "unsure", str(doubt)) for law in request.laws]
         except Violation as error:

@@ -40,8 +40,8 @@ def are_identical(one: Column, other: Column) -> bool:
     )
 
 
-def differing(one: Column, other: Column, slack: tuple[float, float] = (0, 0)) -> Bools:
-    """Row by row. Missing values are equal. `slack` is a relative error, and a typical size."""
+def differing(one: Column, other: Column, tolerance: tuple[float, float] = (0, 0)) -> Bools:
+    """Missing values are equal. `tolerance` is a relative error and a typical size."""
     ones, others = one.to_native(), other.to_native()
     if hasattr(ones, "array"):  # pandas would compare the labels too.
         ones, others = ones.array, others.array
@@ -50,47 +50,57 @@ def differing(one: Column, other: Column, slack: tuple[float, float] = (0, 0)) -
     lacks, other_lacks = missing(one), missing(other)
     differs = lacks != other_lacks
     if (both := np.flatnonzero(~(lacks | other_lacks))).size:
-        differs[both] = _unequal(one[both].to_numpy(), other[both].to_numpy(), slack)
+        differs[both] = _unequal(one[both].to_numpy(), other[both].to_numpy(), tolerance)
     return np.asarray(differs)
 
 
-def _unequal(ones: Array, others: Array, slack: tuple[float, float]) -> Bools:
+def _unequal(ones: Array, others: Array, tolerance: tuple[float, float]) -> Bools:
     kinds = {ones.dtype.kind, others.dtype.kind}
     if ones.shape != others.shape:
         return np.ones(len(ones), bool)
     if "f" in kinds and kinds <= set("biuf"):
-        error, typical = slack
+        error, typical = tolerance
         differs = ~np.isclose(others, ones, error, error * typical, equal_nan=True)
     elif "O" in kinds and not all(isinstance(cell, str) for cell in ones):
         pairs = zip(ones, others, strict=True)
-        return np.array([_cells_differ(one, other, slack) for one, other in pairs])
+        return np.array([_cells_differ(one, other, tolerance) for one, other in pairs])
     else:
         differs = ones != others
     return np.asarray(differs.reshape(len(ones), -1).any(axis=1))
 
 
-def _cells_differ(one: Any, other: Any, slack: tuple[float, float]) -> bool:
+def _cells_differ(one: Any, other: Any, tolerance: tuple[float, float]) -> bool:
     """A cell may hold a list, an array or a record."""
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() != other.keys() or any(
-            _cells_differ(one[k], other[k], slack) for k in one
+            _cells_differ(one[k], other[k], tolerance) for k in one
         )
     if isinstance(one, list | tuple | np.ndarray) and isinstance(other, list | tuple | np.ndarray):
         pairs = zip(one, other, strict=False)
-        return len(one) != len(other) or any(_cells_differ(a, b, slack) for a, b in pairs)
+        return len(one) != len(other) or any(_cells_differ(a, b, tolerance) for a, b in pairs)
     if isinstance(one, float | np.floating) and isinstance(other, float | np.floating):
-        return bool(_unequal(np.array([one]), np.array([other]), slack)[0])
+        return bool(_unequal(np.array([one]), np.array([other]), tolerance)[0])
     return one is not other and bool(np.any(one != other))
 
 
-def slack_of(column: Column, reshaped: bool) -> tuple[float, float]:
-    """What rounding may explain in an output. Tables of other sizes may sum in another order."""
+def is_constant(column: Column) -> bool:
+    first = column[np.zeros(min(CHUNK, len(column)), int)]
+    parts = (column[part] for part in chunks(len(column)))
+    return not any(differing(part, first[: len(part)]).any() for part in parts)
+
+
+def tolerance_of(column: Column, reshaped: bool, sources: list[Column]) -> tuple[float, float]:
+    """What rounding may explain in an output. Tables of other sizes may sum in another order.
+
+    `sources` are inputs that may be added and taken away again, which leaves their own rounding.
+    """
     if not column.dtype.is_float():
         return rounding_floor("float64", reshaped=reshaped), 0
     sample = column.gather_every(len(column) // CHUNK + 1).drop_nulls().to_numpy()
-    precision = precision_of(sample, sample.dtype.name)
-    # Exact fractions, such as ranks, may look like half precision.
-    precision = min(precision, max("float32", sample.dtype.name, key=epsilon), key=epsilon)
-    return rounding_floor(precision, reshaped=reshaped and precision == "float64"), typical_size(
-        sample
-    )
+    precision = sample.dtype.name
+    # Never narrower than float32 by its values: exact fractions, such as ranks, fit in any format.
+    has_float32 = any(source.dtype == nw.Float32 for source in sources)
+    if has_float32 or precision_of(sample, precision) != precision:
+        precision = max(precision, "float32", key=epsilon)
+    error = rounding_floor(precision, reshaped=reshaped and precision == "float64")
+    return error, typical_size(sample)

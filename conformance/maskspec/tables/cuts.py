@@ -17,22 +17,24 @@ _CATEGORIES = (nw.String, nw.Categorical, nw.Enum, nw.Boolean)
 
 
 class Cuts:
-    """A cut is an event. Each kind of row offers a few, and the kinds take turns."""
+    """A cut is an event. A few are drawn for each kind of row, and used one kind after another."""
 
     def __init__(self, table: Table, output: Output, seed: int) -> None:
         self.table, self.random = table, np.random.default_rng(seed)
         self.judged = table.events >= table.first
         computed = [c for name, c in output.columns.items() if c is not table.columns.get(name)]
         inputs = [column for name, column in table.columns.items() if name != table.time]
-        self.gaps = [self._among(missing(column)) for column in inputs]
-        self.odd = [self._among(rows) for column in inputs for rows in _odd_rows(column)]
+        self.irregular = [self._among(missing(column)) for column in inputs]
+        self.extreme = [self._among(rows) for column in inputs for rows in _extreme_rows(column)]
         # A row that was logged late follows one of a later time, which a plain shift reads.
-        self.gaps.append(self._among(np.r_[False, table.events[1:] < table.events[:-1]]))
+        self.irregular.append(self._among(np.r_[False, table.events[1:] < table.events[:-1]]))
         if output.places is not None:
-            self.gaps.append(self._among(output.places < 0))
+            self.irregular.append(self._among(output.places < 0))
         for column in computed:
-            for rows in (missing(column), *_odd_rows(column)):
-                self.odd.append(self._among(rows if output.places is None else rows[output.places]))
+            for rows in (missing(column), *_extreme_rows(column)):
+                self.extreme.append(
+                    self._among(rows if output.places is None else rows[output.places])
+                )
 
     def _among(self, rows: Bools) -> tuple[int, list[int]]:
         """How many rows are of a kind, and a few of the events that hold one."""
@@ -42,18 +44,22 @@ class Cuts:
         picked = self.random.choice(events, min(len(events), _PICKS), replace=False)
         return int(rows.sum()), picked.tolist()
 
-    def _chosen(self, count: int, last: int, *aims: Iterable[int]) -> list[int]:
-        first = self.table.first
+    def _chosen(self, count: int, first: int, last: int, *aims: Iterable[int]) -> list[int]:
+        if first > last:
+            return []
         fixed = [(first + last) // 2, first, last]
         spread = first + self.random.choice(last - first + 1, min(count, last - first + 1), False)
         aimed = (cut for cut in _in_turn([*aims]) if first <= cut <= last)
         leading = list(dict.fromkeys([*fixed, *aimed]))[: count - count // 6]
         return list(dict.fromkeys([*leading, *spread.tolist()]))[:count]
 
-    def of_the_future(self, count: int) -> list[int]:
-        """Later rows are hidden from a cut. An odd row may be the one that reads, or is read."""
-        odd = (cut - back for cut in _rarest_first(self.odd) for back in (0, 1))
-        return self._chosen(count, self.table.last - 1, _rarest_first(self.gaps), odd)
+    def of_the_future(self, count: int, first: int = 0) -> list[int]:
+        """Later rows are hidden from a cut. An extreme row may read a later one, or be read."""
+        first = max(first, self.table.first)
+        extreme = (cut - back for cut in _rarest_first(self.extreme) for back in (0, 1))
+        return self._chosen(
+            count, first, self.table.last - 1, _rarest_first(self.irregular), extreme
+        )
 
     def of_the_target(self, count: int) -> list[int]:
         """Rows of one time that are alike in some column may be one answer, logged twice."""
@@ -61,8 +67,8 @@ class Cuts:
         if table.times is not None and table.last + 1 < table.size:
             columns = [table.times, *filter(is_hashable, table.columns.values())]
             ties = [self._among(repeated([table.times, column])) for column in columns]
-        others = _in_turn([_rarest_first(self.gaps), _rarest_first(self.odd)])
-        return self._chosen(count, table.last, _rarest_first(ties), others)
+        others = _in_turn([_rarest_first(self.irregular), _rarest_first(self.extreme)])
+        return self._chosen(count, table.first, table.last, _rarest_first(ties), others)
 
 
 def _rarest_first(kinds: list[tuple[int, list[int]]]) -> Iterator[int]:
@@ -73,7 +79,7 @@ def _in_turn(kinds: list[Iterable[int]]) -> Iterator[int]:
     return (cut for cut in chain.from_iterable(zip_longest(*kinds)) if cut is not None)
 
 
-def _odd_rows(column: Column) -> Iterator[Bools]:
+def _extreme_rows(column: Column) -> Iterator[Bools]:
     """Those that hold its lowest, its highest or its rarest value, or 0."""
     values: list[object] = []
     if column.dtype.is_numeric() and not missing(column).all():

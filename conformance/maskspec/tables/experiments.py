@@ -8,13 +8,21 @@ from typing import Any
 import numpy as np
 
 from maskspec.reporting.report import Counterexample
-from maskspec.tables.columns import chunks, differing, missing, slack_of
+from maskspec.tables.columns import (
+    chunks,
+    columns_of,
+    differing,
+    is_constant,
+    missing,
+    tolerance_of,
+)
 from maskspec.tables.outputs import Output, Subject
 from maskspec.tables.table import Perturbation
-from maskspec_spec.floats import Bools
+from maskspec_spec.floats import Array, Bools
 from maskspec_spec.law import NoEvidence, Violation, require
 
 MOST_CALLS = 60
+_NO_ROW = "no row"
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,8 @@ class Leak:
     change: Perturbation | None = None
     """None if later rows were removed."""
     cut: int = 0
+    judged: Bools | None = None
+    """The rows that show it, if a whole column comes or goes."""
 
 
 @dataclass
@@ -34,32 +44,40 @@ class Experiments:
     base: Output
     """The result on the table as it is."""
     unjudged: list[Any]
-    may_drop_rows: bool = False
 
-    def leak_in(self, other: Output, judged: Bools, kept: Bools | None = None) -> Leak | None:
+    def leak_in(
+        self,
+        other: Output,
+        judged: Bools,
+        kept: Bools | None = None,
+        unanswered: Bools | None = None,
+    ) -> Leak | None:
         """The latest judged row that moved, in the first column where one did.
 
-        `kept` are the rows that `other` was computed from, if not all.
+        `kept` are the rows that `other` was computed from, if not all. `unanswered` is given if the
+        judged rows' own answers were changed, and marks those that lack one in either call.
         """
-        events, base = self.subject.table.events, self.base
-        given = None if kept is None else kept.cumsum(dtype=np.int32) - 1
+        table, base = self.subject.table, self.base
+        events, given = table.events, None if kept is None else _places_among(kept)
+        answers = [] if unanswered is None else [table.columns[name] for name in table.before]
         names = [n for n in base.columns if n in other.columns and n not in self.unjudged]
         leaks, has_values = [], False
         for name in names:
             ones, others = base.columns[name], other.columns[name]
-            slack = slack_of(ones, reshaped=kept is not None)
+            tolerance = tolerance_of(ones, kept is not None, answers)
             for part in chunks(len(judged)):
                 rows = part.start + np.flatnonzero(judged[part])
                 here, there = base.at(rows), other.at(rows if given is None else given[rows])
-                if name in self.passed_on:
+                if name in self.unchanged_columns:
                     here = np.where(here < 0, -1, rows)
                 moved, both = (here < 0) != (there < 0), (here >= 0) & (there >= 0)
-                moved &= not self.may_drop_rows
+                if unanswered is not None:  # Dropping a row for a missing answer is no leak.
+                    moved &= ~unanswered[rows]
                 if both.any():
                     values = ones[here[both]]
-                    moved[both] = differing(values, others[there[both]], slack)
-                    is_computed = name not in self.passed_on
-                    is_evidence = is_computed or len(self.passed_on) == len(base.columns)
+                    moved[both] = differing(values, others[there[both]], tolerance)
+                    is_computed = name not in self.unchanged_columns
+                    is_evidence = is_computed or len(self.unchanged_columns) == len(base.columns)
                     has_values = has_values or (is_evidence and not missing(values).all())
                 if moved.any():
                     at = np.flatnonzero(moved)[events[rows[moved]].argmax()]
@@ -67,30 +85,57 @@ class Experiments:
                     leaks.append(Leak(name, int(rows[at]), cells))
             if leaks:
                 return max(leaks, key=lambda leak: int(events[leak.row]))
+        for name in sorted(base.columns.keys() ^ other.columns.keys(), key=str):
+            rows, is_gone = np.flatnonzero(judged), name in base.columns
+            result = base if is_gone else other
+            places = result.at(rows if is_gone or given is None else given[rows])
+            # `get_dummies` has a column for a later category, which says nothing of earlier rows.
+            if name not in self.unjudged and not is_constant(
+                result.columns[name][places[places >= 0]]
+            ):
+                cells = ("a column", "no column") if is_gone else ("no column", "a column")
+                return Leak(name, int(rows[events[rows].argmax()]), cells, judged=judged)
         require(has_values, "every result that could be judged is missing")
         return None
 
     @cached_property
-    def passed_on(self) -> list[Any]:
+    def unchanged_columns(self) -> list[Any]:
         """The outputs that equal an input. For these, `base` holds the table's own column."""
         inputs = self.subject.table.columns
         return [name for name, column in self.base.columns.items() if column is inputs.get(name)]
 
     def perturbing(self, change: Perturbation, judged: Bools) -> Leak | None:
-        other = self.subject.call(partial(self.subject.table.perturbed, change))
-        leak = self.leak_in(other, judged)
+        table, changes_answers = self.subject.table, bool((change.rows & judged).any())
+        unanswered = np.zeros(table.size, bool)
+
+        def perturbed() -> Any:
+            given = table.perturbed(change)
+            for columns in (table.columns, columns_of(given)) if changes_answers else ():
+                for name in table.before:
+                    np.logical_or(unanswered, missing(columns[name]), out=unanswered)
+            return given
+
+        leak = self.leak_in(
+            self.subject.call(perturbed), judged, None, unanswered if changes_answers else None
+        )
         return leak and replace(leak, change=change)
 
     def counterexample(self, leak: Leak, calls: int) -> Counterexample:
         """Narrow a perturbation to one column and one row, if so many `calls` suffice."""
         table, call = self.subject.table, f"{self.subject.request.name}(table)"
         reader = f"output {leak.column!r} at {table.describe(leak.row)}"
+        if any(value is _NO_ROW for value in leak.values):
+            reader = f"whether the result keeps {table.describe(leak.row)}"
+        elif leak.judged is not None:
+            reader = (
+                f"whether the result has a column {leak.column!r}, at {table.describe(leak.row)},"
+            )
         if (change := leak.change) is None:
             following = table.describe(int((table.events == leak.cut + 1).argmax()))
             message = f"{reader} changes when {following} and all later rows are removed"
             details = {"whole": str(leak.values[0]), "cut short": str(leak.values[1])}
             return Counterexample(message, call, details=details, size=table.size)
-        judged = np.zeros(table.size, bool)
+        judged = np.zeros(table.size, bool) if leak.judged is None else leak.judged
         judged[leak.row] = True
         alone = replace(self, unjudged=[name for name in self.base.columns if name != leak.column])
         limit, found = self.subject.calls + calls, [leak]
@@ -99,8 +144,7 @@ class Experiments:
             if self.subject.calls >= limit:
                 return None
             try:
-                other = self.subject.call(partial(table.perturbed, narrower))
-                found.extend(filter(None, [again := alone.leak_in(other, judged)]))
+                found.extend(filter(None, [again := alone.perturbing(narrower, judged)]))
             except (Violation, TimeoutError):
                 return None
             except NoEvidence:  # It is missing, as it was.
@@ -126,11 +170,20 @@ class Experiments:
         )
         was, becomes = found[-1].values
         details = {"moves": f"from {was} to {becomes}"}
+        if leak.column in table.before and leak.column in self.unchanged_columns:
+            details["mend"] = f"if {leak.column!r} is only the label, leave it out of the result"
         return Counterexample(message, call, details=details, size=table.size)
 
 
+def _places_among(kept: Bools) -> Array:
+    places = kept.astype(np.int32)
+    np.cumsum(places, out=places)
+    places -= 1
+    return places
+
+
 def _cell(column: Any, place: int) -> Any:
-    return "no row" if place < 0 else column[int(place)]
+    return _NO_ROW if place < 0 else column[int(place)]
 
 
 def _shortest_prefix(count: int, moves: Callable[[int], bool | None]) -> tuple[int, int]:

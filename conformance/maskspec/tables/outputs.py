@@ -19,7 +19,13 @@ from maskspec.tables.table import Table
 from maskspec_spec.floats import Array
 from maskspec_spec.law import Raised, Violation
 
-_KEEP_ROWS = "keep the table's index or its order of rows, or return its time and key columns too"
+_KEEP_ROWS = (
+    "keep the table's index or its order of rows, or return its time and key columns "
+    "with their names and dtypes unchanged"
+)
+SORTS_WITHOUT_KEYS = (
+    f"fn seems to sort its rows, and returns nothing to match them by: {_KEEP_ROWS}"
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Subject:
     calls: int = 0
     keeps_labels: bool = True
     keys: list[Any] | None = None
-    """The input columns that its first result carried along, by which rows can be found."""
+    """The input columns that its first result holds too, by which rows can be found."""
 
     def run(self, given: Any) -> Any:
         self.request.tick(f"a table of {len(given)} rows", len(given))
@@ -74,7 +80,7 @@ class Subject:
         if self.table.time is not None and self.table.time not in inputs:
             inputs |= columns_of(given.index.to_frame(index=False))
         if self.keys is None:
-            self.keys = self._carried(inputs, columns)
+            self.keys = self._key_columns(inputs, columns)
         if self.keys and set(self.keys) <= columns.keys():
             if all(are_identical(inputs[key], columns[key]) for key in self.keys):
                 return Output(columns, None)
@@ -104,8 +110,8 @@ class Subject:
         result = result.to_frame() if result.ndim == 1 else result
         return result.reset_index([n for n in groups if n not in result.columns]), None
 
-    def _carried(self, inputs: dict[Any, Column], outputs: dict[Any, Column]) -> list[Any]:
-        """A column may have kept its name and not its values. No row is then found by it."""
+    def _key_columns(self, inputs: dict[Any, Column], outputs: dict[Any, Column]) -> list[Any]:
+        """Those that keep their values, in any order. A feature may reuse an input's name."""
         time = self.table.time
         shared = [
             name
@@ -117,13 +123,17 @@ class Subject:
             and not (missing(inputs[name]).any() or missing(column).any())
         ]
         keys = [name for name in shared if are_identical(inputs[name], outputs[name])]
-        moved = [n for n in shared if n in keys or has_no_new_value(inputs[n], outputs[n])]
+        permuted = [n for n in shared if n in keys or has_no_new_value(inputs[n], outputs[n])]
         # One column of few values, such as a lagged answer, may be a permutation by chance.
-        is_telling = len(moved) > 1 or any(n == time or inputs[n].is_unique().all() for n in moved)
-        if moved != keys and is_telling and not by_keys(inputs, outputs, moved)[1]:
-            keys = moved
+        identifies_rows = len(permuted) > 1 or any(
+            n == time or inputs[n].is_unique().all() for n in permuted
+        )
+        if permuted != keys and identifies_rows and not by_keys(inputs, outputs, permuted)[1]:
+            if time is not None and time not in permuted and len(permuted) > 1:
+                raise Violation(SORTS_WITHOUT_KEYS)
+            keys = permuted
         elif time in shared and len(outputs[time]) != len(inputs[time]):
-            keys = list(dict.fromkeys([time, *moved]))
+            keys = list(dict.fromkeys([time, *permuted]))
         are_enough = len(keys) < len(outputs) if time is None else time in keys
         return keys if are_enough else []
 

@@ -8,34 +8,40 @@ import numpy as np
 from maskspec.core.request import Request
 from maskspec.tables.columns import are_identical, chunks, differing
 from maskspec.tables.experiments import Experiments
-from maskspec.tables.outputs import Output, Subject
+from maskspec.tables.outputs import SORTS_WITHOUT_KEYS, Output, Subject
 from maskspec.tables.table import Perturbation, Table
 from maskspec_spec.law import Unsure, Violation
 
 
 def probed(request: Request, table: Table) -> tuple[Experiments, bool]:
-    """Also whether it orders its result itself, which has nothing to find a row by."""
+    """The experiments, and whether fn sorts its rows into the order that the table has."""
     subject = Subject(request, table)
     subject.keeps_labels = table.is_pandas and _keeps_labels(subject)
     base = subject.call(table.copy)
     if base.places is not None and (base.places < 0).all():
         raise Violation("no row of fn's result has a label or a time of the table: keep its index")
-    passed_on = [name for name in base.columns if _is_passed_on(table, base, name)]
-    # The answers may ride along beside the features, as they do after `assign`.
-    unjudged = [name for name in passed_on if name in table.before]
-    # The user's own columns then serve, and a copy is freed.
-    base = replace(base, columns=base.columns | {name: table.columns[name] for name in passed_on})
-    experiments = Experiments(subject, base, unjudged if len(passed_on) < len(base.columns) else [])
+    unchanged = [name for name in base.columns if _is_unchanged(table, base, name)]
+    # To save a copy, each unchanged output is replaced by the table's own column.
+    base = replace(base, columns=base.columns | {name: table.columns[name] for name in unchanged})
+    labels = [name for name in unchanged if name in table.before]
+    experiments = Experiments(subject, base, labels if _extends(table, base, unchanged) else [])
     if experiments.leak_in(subject.call(table.copy), np.ones(table.size, bool)):
         raise Unsure("equal calls give different results: give fn a fixed seed, and no state")
     is_by_position = not subject.keys and not subject.keeps_labels
     orders_itself = is_by_position and _ignores_the_order_given(subject, base)
     if orders_itself and _is_reordered(subject, base):
-        raise Violation(
-            "fn seems to sort its rows, and returns nothing to match them by: keep the table's "
-            "index or its order of rows, or return its time and key columns too"
-        )
+        raise Violation(SORTS_WITHOUT_KEYS)
     return experiments, orders_itself
+
+
+def _extends(table: Table, base: Output, unchanged: list[Any]) -> bool:
+    """Whether the result is the table with features added, and not a choice of features.
+
+    It has every column, as after `assign`, or the time and all of `before` beside something new.
+    """
+    returned = base.columns.keys()
+    has_new = len(unchanged) < len(returned)
+    return table.columns.keys() <= returned or (has_new and {table.time, *table.before} <= returned)
 
 
 def _keeps_labels(subject: Subject) -> bool:
@@ -54,7 +60,7 @@ def _keeps_labels(subject: Subject) -> bool:
     return not is_numbered
 
 
-def _is_passed_on(table: Table, base: Output, name: Any) -> bool:
+def _is_unchanged(table: Table, base: Output, name: Any) -> bool:
     if name not in table.columns:
         return False
     given, returned = table.columns[name], base.columns[name]
@@ -73,7 +79,7 @@ def _ignores_the_order_given(subject: Subject, base: Output) -> bool:
 
 
 def _is_reordered(subject: Subject, base: Output) -> bool:
-    """Changing the later half then moves many early places, and leaves as many late ones."""
+    """After a sort, a change to the later half shows at positions all over the result."""
     table = subject.table
     is_late = table.events > (table.last - 1) // 2
     names = tuple(name for name in table.columns if name != table.time)
@@ -83,8 +89,8 @@ def _is_reordered(subject: Subject, base: Output) -> bool:
         moved = _moved(base, subject.call(lambda: table.perturbed(change)))
     except Violation:
         return False
-    stray, still = int((moved & ~is_late).sum()), int((~moved & is_late).sum())
-    return still >= stray > max(table.size // 20, 2)
+    changed_early, same_late = int((moved & ~is_late).sum()), int((~moved & is_late).sum())
+    return same_late >= changed_early > max(table.size // 20, 2)
 
 
 def _moved(base: Output, other: Output) -> Any:

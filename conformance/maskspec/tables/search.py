@@ -1,6 +1,7 @@
 """The experiments of each law on a table, one for each cut."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
@@ -9,12 +10,25 @@ import narwhals as nw
 import numpy as np
 
 from maskspec.core.findings import Finding
-from maskspec.tables.columns import CHUNK, Column
+from maskspec.tables.columns import CHUNK, Column, missing
 from maskspec.tables.cuts import Cuts
 from maskspec.tables.experiments import Experiments, Leak
 from maskspec.tables.table import Perturbation, Style
 from maskspec_spec.floats import Bools
 from maskspec_spec.law import NoEvidence, Violation
+
+_LAWS = "model.length", "model.target", "model.future"
+_BUDGETS = {
+    (False, False): (7, 0, 26),
+    (False, True): (7, 12, 18),
+    (True, False): (12, 0, 21),
+    (True, True): (12, 12, 13),
+}
+"""Calls for each law, by whether fn may rely on the rows' order and whether `before` is given.
+
+Probing takes up to 5 more. Unused calls locate a leak.
+"""
+_MOST_COLUMNS_ALONE = 4
 
 
 class Search:
@@ -22,26 +36,27 @@ class Search:
         self.experiments, self.subject = experiments, experiments.subject
         self.table = table = self.subject.table
         self.cuts = Cuts(table, experiments.base, self.subject.request.seed)
-        self.may_rely_on_order = orders_itself or bool((np.diff(table.events) < 0).any())
-        """In a log that is sorted by user, another user's id breaks what a function may assume."""
-        length, target = 12 if self.may_rely_on_order else 7, 12 if table.before else 0
-        self.calls = {
-            "model.length": length,
-            "model.target": target,
-            "model.future": 33 + target // 3 - length - target,
-        }
-        """Probing takes up to 5 more. The rest, and all that a failure spares, locate the leak."""
+        self.may_rely_on_order = orders_itself or bool((table.events[1:] < table.events[:-1]).any())
+        """As `groupby("user").shift()` does in a log sorted by user. Other ids break that."""
+        budgets = _BUDGETS[self.may_rely_on_order, bool(table.before)]
+        self.budgets = dict(zip(_LAWS, budgets, strict=True))
         self.suspects: list[int] = []
-        """Cuts at which removing later rows changed a result."""
+        """Cuts at which an earlier law failed."""
         self.tried: set[int] = set()
-        self.notes: list[str] = []
-        varied = [name for name in table.columns if name != table.time and table.extremes(name)]
-        names = sorted(varied, key=self._likeness_to_a_key)
-        times = [] if table.last_interval is None else [table.time]
-        self.values = [n for n in names if n in table.before or _has_fractions(table.columns[n])]
-        """The columns that are surely no keys."""
-        self.reaches = [(names + times, True), (names, False), (self.values, False)]
-        """The columns to perturb, and whether past their range. A refusal drops the first."""
+        names = [
+            name
+            for name, column in table.columns.items()
+            if name != table.time and (column.dtype.is_float() or table.extremes(name))
+        ]
+        names.sort(key=self._likeness_to_a_key)
+        self.non_keys = tuple(
+            n for n in names if n in table.before or _has_fractions(table.columns[n])
+        )
+        times = () if table.last_interval is None else (table.time,)
+        self.column_sets = (
+            [((*names, *times), True), (tuple(names), False)] if names or times else []
+        )
+        """The columns to perturb, and whether past their range. One that fn refuses is dropped."""
 
     def _likeness_to_a_key(self, name: Any) -> tuple[bool, bool, int]:
         """A leak within groups moves with the group's key too, but is blamed on the values."""
@@ -52,7 +67,7 @@ class Search:
         return name not in self.table.before, not _has_fractions(column), distinct
 
     def findings(self, law: str) -> Iterator[Finding]:
-        table, count = self.table, self.calls[law]
+        table, count = self.table, self.budgets[law]
         if law != "model.target":
             cuts = list(dict.fromkeys(self.suspects + self.cuts.of_the_future(count)))
         elif table.before:
@@ -62,72 +77,92 @@ class Search:
         else:
             yield Finding(law, "skipped", "no column is in before")
             return
-        if added := self.experiments.base.added:
-            why = f"{added} of the result's rows are about no row of the table: drop those"
-            yield Finding(law, "unsure", why)
-        # A small table has calls to spare, so its cuts come round again with other values.
-        styles, limit = get_args(Style), self.subject.calls + count
-        rounds = range(1 if law == "model.length" else len(styles))
-        for cut, turn in ((cut, at + turn) for turn in rounds for at, cut in enumerate(cuts)):
+        yield from (Finding(law, "unsure", why) for why in self._missing_evidence())
+        limit, held, refusals = self.subject.calls + count, set(), dict[int, str]()
+        for cut, style, answers in self._trials(law, cuts):
             if self.subject.calls >= limit:
-                return
-            self.tried.add(cut)
+                break
+            if law == "model.length" and cut <= (too_short := max(refusals, default=-1)):
+                # A window may refuse a short table, so a longer one takes its turn.
+                longer = self.cuts.of_the_future(count, first=too_short + 1)
+                if (cut := next((n for n in longer if n not in held), -1)) < 0:
+                    break
             try:
-                leak = self._leak_at(law, cut, styles[turn % len(styles)])
+                leak = self._leak_at(law, cut, style, answers)
             except (Violation, NoEvidence) as why:
+                if isinstance(why, Violation):
+                    refusals[cut] = str(why)
                 yield Finding(law, "skipped", f"with the table changed, {why}", applies=True)
                 continue
+            held.add(cut)
+            self.tried.add(cut)
             yield Finding(law, "failed" if leak else "held", detail=leak and replace(leak, cut=cut))
             if leak:
                 self.suspects.append(cut)
                 return
+        if len(refused := refusals.keys() - held) > len(held):
+            reason = f"at {len(refused)} cuts of {len(refused | held)}, {refusals[max(refused)]}"
+            yield Finding(law, "unsure", f"with the table changed {reason}")
 
-    def _leak_at(self, law: str, cut: int, style: Style) -> Leak | None:
-        table = self.table
+    def _missing_evidence(self) -> Iterator[str]:
+        base = self.experiments.base
+        if base.added:
+            yield f"{base.added} of the result's rows are about no row of the table: drop those"
+        for name, column in base.columns.items():
+            if name not in self.experiments.unchanged_columns and missing(column).all():
+                yield f"output {name!r} is missing in every row: give a longer table, or drop it"
+
+    def _trials(self, law: str, cuts: list[int]) -> Iterator[tuple[int, Style, tuple[Any, ...]]]:
+        """A cut, the new values, and the `before` columns that `model.target` changes there."""
+        styles, before = get_args(Style), self.table.before
+        if law == "model.target" and len(before) > 1:  # Changed together, two may cancel.
+            yield from ((cuts[0], "mixed", (name,)) for name in before[:_MOST_COLUMNS_ALONE])
+        # A small table leaves calls unused, so its cuts are repeated with other values.
+        for repeat in range(1 if law == "model.length" else len(styles)):
+            for at, cut in enumerate(cuts):
+                yield cut, styles[(at + repeat) % len(styles)], before
+
+    def _leak_at(self, law: str, cut: int, style: Style, answers: tuple[Any, ...]) -> Leak | None:
+        events = self.table.events
         if law == "model.target":
-            event = table.events == cut
-            # Dropping a row whose answer is missing is no leak.
-            experiments = replace(self.experiments, may_drop_rows=True)
-            return experiments.perturbing(Perturbation(event, table.before, style), event)
-        later = table.events > cut
-        judged = ~later & (table.events >= table.first)
-        if law == "model.length":
-            return self._without(later, judged)
-        leak = self._perturbing(later, judged, style)
-        if not (leak and leak.change and self.may_rely_on_order):
-            return leak
-        if self.reaches[0][0] == self.values:
-            return leak
-        of_values = replace(leak.change, columns=tuple(self.values))
-        if self.values and (plainer := self.experiments.perturbing(of_values, judged)):
-            return plainer
-        if sure := self._without(later, judged):  # Other rows may move only with the order.
-            its_row = np.arange(table.size) == sure.row
-            return self.experiments.perturbing(leak.change, its_row) or sure
-        self._narrow([(self.values, True), (self.values, False)], "fn relies on the rows' order")
-        return None
+            event = events == cut
+            return self.experiments.perturbing(Perturbation(event, answers, style), event)
+        later = events > cut
+        judged = ~later & (events >= self.table.first)
+        while law == "model.future" and self.column_sets:
+            names, goes_past_range = self.column_sets[0]
+            change = Perturbation(later, names, style, goes_past_range)
+            try:
+                leak = self.experiments.perturbing(change, judged)
+            except Violation:
+                del self.column_sets[0]
+                continue
+            if not leak or not self.may_rely_on_order:
+                return leak
+            # Other keys may only have broken the order. Values, or removal, must show it too.
+            if of_values := self._perturbing_non_keys(later, judged, style):
+                return of_values
+            if of_removal := self._without(later, judged):
+                its_row = np.arange(self.table.size) == of_removal.row
+                return self.experiments.perturbing(change, its_row) or of_removal
+            self.column_sets.clear()
+            return None
+        # Removing rows tests every column, and breaks neither a schema nor an order.
+        leak = self._without(later, judged)
+        if law == "model.future" and (leak or style == "high" or cut == self.table.first):
+            return self._perturbing_non_keys(later, judged, style) or leak
+        return leak
 
     def _without(self, later: Bools, judged: Bools) -> Leak | None:
         other = self.subject.call(partial(self.table.copy, ~later))
         return self.experiments.leak_in(other, judged, ~later)
 
-    def _perturbing(self, later: Bools, judged: Bools, style: Style) -> Leak | None:
-        while True:
-            names, goes_past_range = self.reaches[0]
-            if not names:  # Removing the rows is all that is left.
-                return self._without(later, judged)
-            try:
-                change = Perturbation(later, tuple(names), style, goes_past_range)
+    def _perturbing_non_keys(self, later: Bools, judged: Bools, style: Style) -> Leak | None:
+        for goes_past_range in (True, False) if self.non_keys else ():
+            with suppress(Violation):
+                change = Perturbation(later, self.non_keys, style, goes_past_range)
                 return self.experiments.perturbing(change, judged)
-            except Violation as refusal:
-                if len(self.reaches) == 1:
-                    raise
-                self._narrow(self.reaches[1:], str(refusal))
-
-    def _narrow(self, reaches: list[tuple[list[Any], bool]], why: str) -> None:
-        if spared := [name for name in self.reaches[0][0] if name not in reaches[0][0]]:
-            self.notes.append(f"not tried: other values of {spared}, since {why}")
-        self.reaches = reaches
+        return None
 
 
 def _has_fractions(column: Column) -> bool:

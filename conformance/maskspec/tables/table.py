@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import date, datetime, timezone
 from functools import cache, cached_property
 from operator import index
 from typing import Any, Literal
@@ -17,6 +17,8 @@ from maskspec_spec.floats import Array, Bools
 
 Style = Literal["high", "low", "mixed"]
 """New values are a column's highest, its lowest, or those of other rows."""
+_UTC_OFFSET = r":\d\d[.\d]* ?[+-][\d:]+$"
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _SCRAMBLE = 2654435761
 """A large prime. A row's new value must not depend on which other rows change."""
 
@@ -68,6 +70,8 @@ class Table:
         is_text = times.dtype == nw.String or (
             times.dtype == nw.Categorical and not nw.is_ordered_categorical(times)
         )
+        if is_text and times.cast(nw.String).str.contains(_UTC_OFFSET).any():
+            times, is_text = self._instants(times), False
         if is_text and not _sorts_as_dates(times.cast(nw.String)):
             raise SetupError(
                 f"the time {self.time!r} is text or a category, such as {times[0]!r}, which may "
@@ -86,6 +90,17 @@ class Table:
         events[order] = is_new.cumsum(dtype=np.int32)
         return events
 
+    def _instants(self, texts: Column) -> Column:
+        """Across a change of the clocks, text with offsets does not sort in order of time."""
+        try:
+            parsed = map(datetime.fromisoformat, texts)
+            seconds = np.fromiter(((time - _EPOCH).total_seconds() for time in parsed), float)
+        except (TypeError, ValueError) as error:
+            raise SetupError(
+                f"convert the time {self.time!r} from text to dates: {error}"
+            ) from None
+        return nw.new_series("seconds", seconds, backend=texts.implementation)
+
     def _first_judged(self, since: Any) -> int:
         if since is None:
             return 0
@@ -93,7 +108,7 @@ class Table:
             if self.times is None:
                 is_judged = self.events >= index(since)
             else:
-                is_judged = (self.times >= _like(since, self.times[0])).to_numpy().astype(bool)
+                is_judged = (self.times >= _as_time(since, self.times[0])).to_numpy().astype(bool)
         except Exception as error:  # polars has errors of its own.
             kind = "the number of a row" if self.times is None else f"like {self.times[0]!r}"
             raise SetupError(f"since must be {kind}, not {since!r}: {error}") from error
@@ -124,7 +139,11 @@ class Table:
             return self.native.clone() if kept is None else self.native.filter(kept)
         if kept is None:
             return self.native.copy()
-        part = self.native.take(np.flatnonzero(kept))
+        count = int(kept.sum())
+        is_prefix = kept[:count].all()  # A slice needs no array of row numbers, nor of labels.
+        part = (
+            self.native.iloc[:count].copy() if is_prefix else self.native.take(np.flatnonzero(kept))
+        )
         # A function may rely on rows that are numbered from 0, if the table's are.
         is_numbered = self.native.index.equals(self.native.reset_index(drop=True).index)
         return part.reset_index(drop=True) if is_numbered and not part.index.name else part
@@ -162,19 +181,18 @@ class Table:
             return own.zip_with(mask, (own + self.last_interval).cast(own.dtype))
         low, high = self.extremes(name) or (0, 0)
         if change.goes_past_range and change.style != "mixed" and column.dtype.is_float():
-            value = _past(column[low], column[high], change.style)
+            value = _outside_range(column[low], column[high], change.style)
             if np.isfinite(value):
-                return own.zip_with(
-                    mask, (own.fill_nan(None).fill_null(0) * 0 + value).cast(own.dtype)
-                )
+                zeros = own.fill_nan(None).fill_null(0) * 0  # Of the column's own kind of float.
+                return own.zip_with(mask, (zeros + value).cast(own.dtype))
         # Values are taken from the column itself, so that any dtype stays as it is.
         wanted, otherwise = (low, high) if change.style == "low" else (high, low)
-        donors = (rows * _SCRAMBLE + 1) % self.size
+        source_rows = (rows * _SCRAMBLE + 1) % self.size
         if change.style != "mixed":
-            donors[:] = wanted
+            source_rows[:] = wanted
         for fallback in (wanted, otherwise):
-            donors[~differing(own, column[donors])] = fallback
-        return column[np.where(stays, rows, donors)]
+            source_rows[~differing(own, column[source_rows])] = fallback
+        return column[np.where(stays, rows, source_rows)]
 
     @cached_property
     def last_interval(self) -> Any:
@@ -199,11 +217,11 @@ class Table:
         return f"row {row} ({', '.join(parts)})" if parts else f"row {row}"
 
 
-def _past(least: Any, most: Any, style: Style) -> float:
+def _outside_range(least: Any, most: Any, style: Style) -> float:
     """A value outside a range, which is positive if the range is. NaN if there is none."""
     if least is None or most is None or not isinstance(most - least, float | np.floating):
         return np.nan
-    span = float(most - least)
+    span = float(most - least or abs(most) or 1)
     return float(most + span if style == "high" else least / 2 if least > 0 else least - span)
 
 
@@ -221,7 +239,7 @@ def _sorts_as_dates(text: Column) -> bool:
     return text.str.len_chars().n_unique() == 1 and bool(text.str.contains(r"^\d{4}").all())
 
 
-def _like(since: Any, time: Any) -> Any:
+def _as_time(since: Any, time: Any) -> Any:
     """A date may be written as text, and takes the column's time zone if it has none."""
     if isinstance(time, date) and isinstance(since, str | date):
         since = datetime.fromisoformat(str(since))
