@@ -83,10 +83,11 @@ def _cells_differ(one: Any, other: Any, tolerance: tuple[float, float]) -> bool:
     return one is not other and bool(np.any(one != other))
 
 
-def is_constant(column: Column) -> bool:
-    first = column[np.zeros(min(CHUNK, len(column)), int)]
+def unlike(column: Column, row: int) -> Bools:
+    """The rows whose value differs from that of `row`."""
+    same = column[np.full(min(CHUNK, len(column)), row)]
     parts = (column[part] for part in chunks(len(column)))
-    return not any(differing(part, first[: len(part)]).any() for part in parts)
+    return np.concatenate([differing(part, same[: len(part)]) for part in parts])
 
 
 def tolerance_of(column: Column, reshaped: bool, sources: list[Column]) -> tuple[float, float]:

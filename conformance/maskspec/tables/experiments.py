@@ -12,9 +12,9 @@ from maskspec.tables.columns import (
     chunks,
     columns_of,
     differing,
-    is_constant,
     missing,
     tolerance_of,
+    unlike,
 )
 from maskspec.tables.outputs import Output, Subject
 from maskspec.tables.table import Perturbation
@@ -85,17 +85,23 @@ class Experiments:
                     leaks.append(Leak(name, int(rows[at]), cells))
             if leaks:
                 return max(leaks, key=lambda leak: int(events[leak.row]))
-        for name in sorted(base.columns.keys() ^ other.columns.keys(), key=str):
-            rows, is_gone = np.flatnonzero(judged), name in base.columns
-            result = base if is_gone else other
-            places = result.at(rows if is_gone or given is None else given[rows])
-            # `get_dummies` has a column for a later category, which says nothing of earlier rows.
-            if name not in self.unjudged and not is_constant(
-                result.columns[name][places[places >= 0]]
-            ):
-                cells = ("a column", "no column") if is_gone else ("no column", "a column")
-                return Leak(name, int(rows[events[rows].argmax()]), cells, judged=judged)
+        if leak := self._column_in_one_only(other, judged, given):
+            return leak
         require(has_values, "every result that could be judged is missing")
+        return None
+
+    def _column_in_one_only(self, other: Output, judged: Bools, given: Array | None) -> Leak | None:
+        """A constant one says nothing, as that of `get_dummies` for a later category."""
+        names = (self.base.columns.keys() ^ other.columns.keys()) - {*self.unjudged}
+        for name in sorted(names, key=str):
+            rows, is_gone = np.flatnonzero(judged), name in self.base.columns
+            result = self.base if is_gone else other
+            places = result.at(rows if is_gone or given is None else given[rows])
+            values = result.columns[name][places[places >= 0]]
+            if len(values) and unlike(values, 0).any():
+                cells = ("a column", "no column") if is_gone else ("no column", "a column")
+                latest = rows[self.subject.table.events[rows].argmax()]
+                return Leak(name, int(latest), cells, judged=judged)
         return None
 
     @cached_property

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import narwhals as nw
 import numpy as np
 
-from maskspec.tables.columns import CHUNK, Column, chunks, columns_of, differing, holding, missing
+from maskspec.tables.columns import Column, chunks, columns_of, differing, missing, unlike
 from maskspec.tables.frame import Frame
 from maskspec_spec.errors import SetupError
 from maskspec_spec.floats import Array, Bools
@@ -78,17 +78,10 @@ class Table:
                 "not sort in order of time: convert it to dates or numbers"
             )
         try:
-            if is_text or times.dtype == nw.Categorical:
-                times = times.cast(nw.String) if is_text else _codes(times)
-            order = _sorting(times)
+            ranks = (times.cast(nw.String) if is_text else times).rank("dense")
         except TypeError as error:
             raise SetupError(f"the time {self.time!r} cannot be sorted: {error}") from error
-        is_new = np.zeros(self.size, bool)
-        for part in chunks(self.size - 1):
-            is_new[1:][part] = differing(times[order[part]], times[order[1:][part]])
-        events = np.empty(self.size, np.int32)
-        events[order] = is_new.cumsum(dtype=np.int32)
-        return events
+        return np.asarray(ranks.to_numpy(), np.int32) - 1
 
     def _instants(self, texts: Column) -> Column:
         """Across a change of the clocks, text with offsets does not sort in order of time."""
@@ -120,19 +113,11 @@ class Table:
         if not present.any():
             return None
         if column.dtype.is_numeric() and column.min() != column.max():
-            low, high = (int(holding(column, end).argmax()) for end in (column.min(), column.max()))
-            return low, high
+            return column.arg_min(), column.arg_max()
         first = int(present.argmax())
-        for wanted in (present, ~present):
-            if (others := self.unlike(name, first) & wanted).any():
-                return first, int(others.argmax())
-        return None
-
-    def unlike(self, name: Any, row: int) -> Bools:
-        column = self.columns[name]
-        same = column[np.full(min(CHUNK, self.size), row)]
-        parts = (column[part] for part in chunks(self.size))
-        return np.concatenate([differing(part, same[: len(part)]) for part in parts])
+        others = unlike(column, first)
+        others = others & present if (others & present).any() else others
+        return (first, int(others.argmax())) if others.any() else None
 
     def copy(self, kept: Bools | None = None) -> Any:
         if not self.is_pandas:
@@ -150,24 +135,20 @@ class Table:
 
     def perturbed(self, change: Perturbation) -> Any:
         """Each column is copied once, and only `change.rows` of it differ."""
-        columns = {}
-        for name, column in self.columns.items():
-            if name not in change.columns:
-                columns[name] = column.to_native().copy() if self.is_pandas else column.to_native()
-                continue
-            parts = [self._changed(name, part, change).to_native() for part in chunks(self.size)]
-            columns[name] = self._joined(parts)
+        changed = {name: self._perturbed_column(name, change) for name in change.columns}
         if not self.is_pandas:
-            return self.native.with_columns(columns.values())
-        given = type(self.native)(dict(enumerate(columns.values())), copy=False)
+            return self.native.with_columns(changed.values())
+        columns = [changed[n] if n in changed else self.native[n].copy() for n in self.columns]
+        given = type(self.native)(dict(enumerate(columns)), copy=False)
         given.columns, given.attrs = self.native.columns, self.native.attrs
         return given
 
-    def _joined(self, parts: list[Any]) -> Any:
-        library = nw.get_native_namespace(parts[0])
+    def _perturbed_column(self, name: Any, change: Perturbation) -> Any:
+        library = nw.get_native_namespace(self.columns[name])
+        parts = (self._changed(name, part, change).to_native() for part in chunks(self.size))
         if not self.is_pandas:
             return library.concat(parts, rechunk=True)
-        joined = library.concat(parts, ignore_index=True)
+        joined = library.concat([part.reset_index(drop=True) for part in parts], ignore_index=True)
         joined.index = self.native.index
         return joined
 
@@ -223,16 +204,6 @@ def _outside_range(least: Any, most: Any, style: Style) -> float:
         return np.nan
     span = float(most - least or abs(most) or 1)
     return float(most + span if style == "high" else least / 2 if least > 0 else least - span)
-
-
-def _sorting(times: Column) -> Array:
-    native = times.to_native()
-    return np.asarray(native.arg_sort() if hasattr(native, "arg_sort") else native.array.argsort())
-
-
-def _codes(times: Column) -> Column:
-    codes: Column = nw.from_native(times.to_native().cat.codes, series_only=True)
-    return codes
 
 
 def _sorts_as_dates(text: Column) -> bool:
