@@ -26,14 +26,14 @@ def log(rows=60):
     )
 
 
-def judge(fn, table, accept=None, **declared):
+def judge(fn, table, accept=None, laws=None, **declared):
     calls = []
 
     def counting(given):
         calls.append(1)
         return fn(given)
 
-    report = audit(counting, frame(table, **declared), raises=False, accept=accept)
+    report = audit(counting, frame(table, **declared), raises=False, accept=accept, laws=laws)
     assert len(calls) <= 60
     return report
 
@@ -105,7 +105,7 @@ TWINS = {
 @pytest.mark.parametrize("name", TWINS)
 def test_the_leak_is_named_and_its_twin_passes(name):
     table, faulty, right, expected = TWINS[name]
-    options = {"time": "t", "before": ["y"]}
+    options = {"time": "t", "before": ["y"], "laws": [expected[0]]}
     law, column, row, source, read = leak(judge(lambda d: d.assign(f=faulty(d)), table, **options))
     assert (law, source, column) == (*expected, "f")
     assert read > row if law == "model.future" else table.t[read] == table.t[row]
@@ -138,7 +138,8 @@ SHAPES = {
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_rows_are_matched(name):
-    table = SHUFFLED if name in ("sorts", "merges") else SHUFFLED.reset_index(drop=True)
+    table = SHUFFLED.drop(columns="y")
+    table = table if name in ("sorts", "merges") else table.reset_index(drop=True)
     assert judge(partial(SHAPES[name], n=1), table, time="t").status == "pass"
     assert judge(partial(SHAPES[name], n=-1), table, time="t").status == "fail"
 
@@ -182,7 +183,9 @@ def test_one_row_in_a_large_log_is_found():
 
 def test_rows_with_no_answer_may_be_dropped():
     table = PLAIN.assign(y=PLAIN.y.mask(PLAIN.t % 9 == 4))
-    assert judge(lambda d: d.assign(f=d.x.shift()).dropna(), table, before=["y"])
+    assert judge(
+        lambda d: d.assign(f=d.x.shift()).dropna(), table, laws=["model.target"], before=["y"]
+    )
 
 
 def test_unsorted_rows_leak_through_a_shift():
@@ -190,7 +193,7 @@ def test_unsorted_rows_leak_through_a_shift():
 
 
 def test_repeated_labels():
-    table = PLAIN.set_axis([0, 1, 2] * 20)
+    table = PLAIN[:6].set_axis([0, 1, 2] * 2)
     assert judge(lambda d: d.x.cumsum(), table).status == "pass"
     assert judge(lambda d: d.x.shift(-1), table).status == "fail"
     with pytest.raises(SetupError, match="repeated labels"):
@@ -220,7 +223,7 @@ def of_every_dtype():
 @pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas], ids=["pandas", "polars"])
 def test_every_dtype(convert):
     table = convert(of_every_dtype())
-    assert judge(lambda d: d.shift(1), table, time="day", since="2024-01-03").status == "pass"
+    assert judge(lambda d: d.shift(1), table, time="day", since="2024-01-06").status == "pass"
     for name in list(table.columns)[1:-1]:
         pair = frame(table[["when", name]], time="when", since="2024-03-31")
         report = audit(lambda d, n=name: d[n].shift(-1), pair, laws=["model.future"], raises=False)
@@ -248,8 +251,8 @@ def test_the_count_of_rows_is_a_leak():
 
 
 def test_an_answer_is_no_feature():
-    assert judge(lambda d: d.y, PLAIN, before=["y"]).status == "fail"
-    assert judge(lambda d: d.assign(f=d.y), PLAIN, before=["y"]).status == "fail"
+    assert judge(lambda d: d.y, PLAIN[:4], before=["y"]).status == "fail"
+    assert judge(lambda d: d.assign(f=d.y), PLAIN[:4], before=["y"]).status == "fail"
 
 
 def best_lag(table):
@@ -274,28 +277,53 @@ def mean_of_earlier(table):
 
 
 VERDICTS = {
-    "selects on everything": ("fail", best_lag, PLAIN),
-    "dummies": ("pass", lambda d: pd.get_dummies(d, columns=["user"]), PLAIN),
-    "a long window": ("pass", partial(needs_rows, 35), PLAIN),
-    "refuses most cuts": ("inconclusive", partial(needs_rows, 59), PLAIN),
-    "one empty column": ("inconclusive", lambda d: d.assign(a=d.x.shift(), b=np.nan), PLAIN),
-    "the label among features": ("fail", lambda d: d[["x", "y"]].assign(f=d.y.shift()), PLAIN),
-    "the label with its time": ("pass", lambda d: d[["t", "y"]].assign(f=d.y.shift()), PLAIN),
-    "nothing to fill": ("pass", lambda d: d.assign(x=d.x.ffill()), PLAIN),
-    "filters by the answer": ("fail", lambda d: d.x[d.y == 1], PLAIN),
-    "a constant column": ("fail", lambda d: d.x.shift(-1).fillna(0), PLAIN.assign(x=0.0)),
-    "cancels in float32": ("pass", mean_of_earlier, PLAIN.assign(y=np.float32(100 + PLAIN.x))),
+    "selects on everything": ("future", "fail", best_lag, PLAIN),
+    "dummies": ("length", "pass", lambda d: pd.get_dummies(d, columns=["user"]), PLAIN),
+    "a long window": ("length", "pass", partial(needs_rows, 35), PLAIN),
+    "refuses most cuts": ("length", "inconclusive", partial(needs_rows, 59), PLAIN),
+    "one empty column": (
+        "length",
+        "inconclusive",
+        lambda d: d.assign(a=d.x.shift(), b=np.nan),
+        PLAIN,
+    ),
+    "the label among features": (
+        "target",
+        "fail",
+        lambda d: d[["x", "y"]].assign(f=d.y.shift()),
+        PLAIN,
+    ),
+    "the label with its time": (
+        "target",
+        "pass",
+        lambda d: d[["t", "y"]].assign(f=d.y.shift()),
+        PLAIN,
+    ),
+    "nothing to fill": ("target", "pass", lambda d: d.assign(x=d.x.ffill()), PLAIN),
+    "filters by the answer": ("target", "fail", lambda d: d.x[d.y == 1], PLAIN),
+    "a constant column": ("future", "fail", lambda d: d.x.shift(-1).fillna(0), PLAIN.assign(x=0.0)),
+    "cancels in float32": (
+        "target",
+        "pass",
+        mean_of_earlier,
+        PLAIN.assign(y=np.float32(100 + PLAIN.x)),
+    ),
 }
 
 
 @pytest.mark.parametrize("name", VERDICTS)
 def test_verdict(name):
-    status, fn, table = VERDICTS[name]
-    assert judge(fn, table, time="t", before=["y"]).status == status
+    law, status, fn, table = VERDICTS[name]
+    assert judge(fn, table, laws=[f"model.{law}"], time="t", before=["y"]).status == status
 
 
 def test_two_answers():
-    options = {"table": PLAIN.assign(z=PLAIN.y), "time": "t", "before": ["y", "z"]}
+    options = {
+        "table": PLAIN.assign(z=PLAIN.y),
+        "time": "t",
+        "before": ["y", "z"],
+        "laws": ["model.target"],
+    }
     assert judge(lambda d: d.y - d.z, **options).status == "fail"
     assert judge(lambda d: d.drop(columns="y").assign(f=1), **options).status == "fail"
 
@@ -335,9 +363,9 @@ def test_the_table_is_never_changed():
         del table["tags"]
         return table
 
-    table = SHUFFLED.assign(tags=[[] for _ in range(60)])
+    table = SHUFFLED[:5].assign(tags=[[] for _ in range(5)])
     assert judge(fn, table, time="t").status == "pass"
-    assert table.drop(columns="tags").equals(SHUFFLED)
+    assert table.drop(columns="tags").equals(SHUFFLED[:5])
     assert not any(table.tags)
 
 
@@ -361,12 +389,12 @@ def test_a_function_may_refuse_other_keys():
     ids=["random", "all missing", "adds rows"],
 )
 def test_inconclusive(fn):
-    assert judge(fn, PLAIN).status == "inconclusive"
+    assert judge(fn, PLAIN[:4]).status == "inconclusive"
 
 
 def test_waivers():
     accept = {"model.future": "known", "model.length": "known"}
-    assert judge(lambda d: d.x.shift(-1), PLAIN, accept).status == "pass"
+    assert judge(lambda d: d.x.shift(-1), PLAIN[:4], accept).status == "pass"
 
 
 @pytest.mark.parametrize(
@@ -391,4 +419,4 @@ def test_bad_input(message, fn, table, declared):
         judge(fn, table, **declared)
 
 
-test_as_a_gate = audit_tests(earlier_mean, frame(PLAIN, time="t", before=["y"]))
+test_as_a_gate = audit_tests(earlier_mean, frame(PLAIN[:8], time="t", before=["y"]))

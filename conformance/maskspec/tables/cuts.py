@@ -21,7 +21,6 @@ class Cuts:
 
     def __init__(self, table: Table, output: Output, seed: int) -> None:
         self.table, self.random = table, np.random.default_rng(seed)
-        self.judged = table.events >= table.first
         computed = [c for name, c in output.columns.items() if c is not table.columns.get(name)]
         inputs = [column for name, column in table.columns.items() if name != table.time]
         self.irregular = [self._among(missing(column)) for column in inputs]
@@ -39,7 +38,8 @@ class Cuts:
     def _among(self, rows: Bools) -> tuple[int, list[int]]:
         """How many rows are of a kind, and a few of the events that hold one."""
         holds_one = np.zeros(self.table.last + 1, bool)
-        holds_one[self.table.events[rows & self.judged]] = True
+        holds_one[self.table.events[rows]] = True
+        holds_one[: self.table.first] = False
         events = np.flatnonzero(holds_one)
         picked = self.random.choice(events, min(len(events), _PICKS), replace=False)
         return int(rows.sum()), picked.tolist()

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 
 from maskspec.reporting.report import Counterexample
 from maskspec.tables.columns import (
     chunks,
-    columns_of,
     differing,
     missing,
     tolerance_of,
@@ -116,9 +116,9 @@ class Experiments:
 
         def perturbed() -> Any:
             given = table.perturbed(change)
-            for columns in (table.columns, columns_of(given)) if changes_answers else ():
-                for name in table.before:
-                    np.logical_or(unanswered, missing(columns[name]), out=unanswered)
+            for name in table.before if changes_answers else ():
+                answers = nw.from_native(given[name], series_only=True)
+                unanswered[missing(table.columns[name]) | missing(answers)] = True
             return given
 
         leak = self.leak_in(

@@ -148,6 +148,7 @@ class Table:
         parts = (self._changed(name, part, change).to_native() for part in chunks(self.size))
         if not self.is_pandas:
             return library.concat(parts, rechunk=True)
+        # Each part would otherwise hold an array of its labels.
         joined = library.concat([part.reset_index(drop=True) for part in parts], ignore_index=True)
         joined.index = self.native.index
         return joined
@@ -172,7 +173,9 @@ class Table:
         if change.style != "mixed":
             source_rows[:] = wanted
         for fallback in (wanted, otherwise):
-            source_rows[~differing(own, column[source_rows])] = fallback
+            if not (is_same := ~differing(own, column[source_rows]) & ~stays).any():
+                break
+            source_rows[is_same] = fallback
         return column[np.where(stays, rows, source_rows)]
 
     @cached_property
