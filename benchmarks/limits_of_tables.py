@@ -17,16 +17,19 @@ import psutil
 from maskspec import audit, frame
 
 ROWS = 1_000_000
+CASES = ("2", "lag"), ("4", "lag"), ("4", "sorted"), ("10", "lag"), ("10", "scaler")
 
 
-def table_of(library, features, rows):
+def table_of(library, width, rows):
     random = np.random.default_rng(0)
     columns = {
+        "x": random.normal(size=rows),
+        "y": random.integers(2, size=rows),
         "t": np.arange(rows) // 2,
         "user": random.integers(1000, size=rows),
-        "y": random.integers(2, size=rows),
-        **{f"x{at}": random.normal(size=rows) for at in range(features)},
+        **{f"x{at}": random.normal(size=rows) for at in range(width - 4)},
     }
+    columns = dict(list(columns.items())[:width])
     return pd.DataFrame(columns) if library == "pandas" else pl.DataFrame(columns)
 
 
@@ -46,20 +49,25 @@ def peak_of(work):
     return result, max(sizes) - sizes[0]
 
 
-def measure(library, features, kind):
+def measure(library, width, kind):
     calls = []
 
     def fn(table):
         calls.append(1)
-        x = table["x0"]
+        x = table["x"]
         feature = x - x.mean() if kind == "scaler" else x - x.shift(2)
-        return table.assign(f=feature) if library == "pandas" else table.with_columns(f=feature)
+        if library == "pandas":
+            table = table.assign(f=feature)
+            return table.sort_values(["user", "t"]) if kind == "sorted" else table
+        table = table.with_columns(f=feature)
+        return table.sort("user", "t", maintain_order=True) if kind == "sorted" else table
 
     def run(table):
-        return audit(fn, frame(table, time="t", before=["y"]), raises=False)
+        column = "t" if width > 2 else None
+        return audit(fn, frame(table, time=column, before=["y"]), raises=False)
 
-    run(table_of(library, features, 50))  # It loads the code.
-    table = table_of(library, features, ROWS)
+    run(table_of(library, width, 50))  # It loads the code.
+    table = table_of(library, width, ROWS)
     _, plain = peak_of(lambda: fn(table))
     calls.clear()
     start = time.perf_counter()
@@ -77,5 +85,5 @@ if __name__ == "__main__":
         print("| frame | columns | feature | verdict | calls | seconds | copies |")
         print("|---" * 7 + "|", flush=True)
         for library in ("pandas", "polars"):
-            for features, kind in (("1", "lag"), ("7", "lag"), ("7", "scaler")):
-                subprocess.run([sys.executable, __file__, library, features, kind], check=True)
+            for width, kind in CASES:
+                subprocess.run([sys.executable, __file__, library, width, kind], check=True)

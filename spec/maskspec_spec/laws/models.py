@@ -30,7 +30,9 @@ def _without_targets(case: ModelCase) -> Dependency:
 def ignores_its_target(case: ModelCase) -> Iterator[Experiment]:
     """Step t ignores its own step of a "before" stream, and all of a "never" stream.
 
-    A model that reads the response it is scored against reaches AUC 1 on coin flips.
+    A model that reads the response it is scored against reaches AUC 1 on coin flips. In a table
+    a step is one time, and a `before` column is exempt where `fn` returns the table with features
+    added and that column unchanged.
     """
     strict, lenient = case.sight(), case.sight(strict=False)
     for cut in case.cuts:
