@@ -113,7 +113,7 @@ class Table:
         if not present.any():
             return None
         if column.dtype.is_numeric() and column.min() != column.max():
-            return column.arg_min(), column.arg_max()
+            return column.arg_min() or 0, column.arg_max() or 0
         first = int(present.argmax())
         others = unlike(column, first)
         others = others & present if (others & present).any() else others
