@@ -1,0 +1,173 @@
+"""The experiments of each law on a table, one for each cut."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, get_args
+
+import narwhals as nw
+import numpy as np
+
+from maskspec.core.findings import Finding
+from maskspec.tables.columns import CHUNK, Column, missing
+from maskspec.tables.cuts import Cuts
+from maskspec.tables.experiments import Experiments, Leak
+from maskspec.tables.table import Perturbation, Style
+from maskspec_spec.floats import Bools
+from maskspec_spec.law import NoEvidence, Violation
+
+_LAWS = "model.length", "model.target", "model.future"
+_BUDGETS = {
+    (False, False): (7, 0, 26),
+    (False, True): (7, 12, 18),
+    (True, False): (12, 0, 21),
+    (True, True): (12, 12, 13),
+}
+"""Calls for each law, by whether fn may rely on the rows' order and whether `before` is given.
+
+Probing takes up to 5 more. Unused calls locate a leak.
+"""
+_MOST_COLUMNS_ALONE = 4
+
+
+class Search:
+    def __init__(self, experiments: Experiments, orders_itself: bool) -> None:
+        self.experiments, self.subject = experiments, experiments.subject
+        self.table = table = self.subject.table
+        self.cuts = Cuts(table, experiments.base, self.subject.request.seed)
+        self.may_rely_on_order = orders_itself or bool((table.events[1:] < table.events[:-1]).any())
+        """As `groupby("user").shift()` does in a log sorted by user. Other ids break that."""
+        budgets = _BUDGETS[self.may_rely_on_order, bool(table.before)]
+        self.budgets = dict(zip(_LAWS, budgets, strict=True))
+        self.suspects: list[int] = []
+        """Cuts at which an earlier law failed."""
+        self.tried: set[int] = set()
+        names = [
+            name
+            for name, column in table.columns.items()
+            if name != table.time and (column.dtype.is_float() or table.extremes(name))
+        ]
+        names.sort(key=self._likeness_to_a_key)
+        self.non_keys = tuple(
+            n for n in names if n in table.before or _has_fractions(table.columns[n])
+        )
+        times = () if table.last_interval is None else (table.time,)
+        self.column_sets = (
+            [((*names, *times), True), (tuple(names), False)] if names or times else []
+        )
+        """The columns to perturb, and whether past their range. One that fn refuses is dropped."""
+
+    def _likeness_to_a_key(self, name: Any) -> tuple[bool, bool, int]:
+        """A leak within groups moves with the group's key too, but is blamed on the values."""
+        column = self.table.columns[name]
+        is_count = column.dtype.is_numeric() or column.dtype == nw.Boolean
+        sample = column.gather_every(len(column) // CHUNK + 1)
+        distinct = sample.n_unique() if is_count else self.table.size + 1
+        return name not in self.table.before, not _has_fractions(column), distinct
+
+    def findings(self, law: str) -> Iterator[Finding]:
+        table, count = self.table, self.budgets[law]
+        if law != "model.target":
+            cuts = list(dict.fromkeys(self.suspects + self.cuts.of_the_future(count)))
+        elif table.before:
+            cuts = self.cuts.of_the_target(count)
+            if constant := [name for name in table.before if not table.extremes(name)]:
+                yield Finding(law, "unsure", f"{constant[0]!r} has one value: give it two")
+        else:
+            yield Finding(law, "skipped", "no column is in before")
+            return
+        yield from (Finding(law, "unsure", why) for why in self._missing_evidence())
+        limit, held, refusals = self.subject.calls + count, set(), dict[int, str]()
+        for cut, style, answers in self._trials(law, cuts):
+            if self.subject.calls >= limit:
+                break
+            if law == "model.length" and cut <= (too_short := max(refusals, default=-1)):
+                # A window may refuse a short table, so a longer one takes its turn.
+                longer = self.cuts.of_the_future(count, first=too_short + 1)
+                if (cut := next((n for n in longer if n not in held), -1)) < 0:
+                    break
+            try:
+                leak = self._leak_at(law, cut, style, answers)
+            except (Violation, NoEvidence) as why:
+                if isinstance(why, Violation):
+                    refusals[cut] = str(why)
+                yield Finding(law, "skipped", f"with the table changed, {why}", applies=True)
+                continue
+            held.add(cut)
+            self.tried.add(cut)
+            yield Finding(law, "failed" if leak else "held", detail=leak and replace(leak, cut=cut))
+            if leak:
+                self.suspects.append(cut)
+                return
+        if len(refused := refusals.keys() - held) > len(held):
+            reason = f"at {len(refused)} cuts of {len(refused | held)}, {refusals[max(refused)]}"
+            yield Finding(law, "unsure", f"with the table changed {reason}")
+
+    def _missing_evidence(self) -> Iterator[str]:
+        base = self.experiments.base
+        if base.added:
+            yield f"{base.added} of the result's rows are about no row of the table: drop those"
+        for name, column in base.columns.items():
+            if name not in self.experiments.unchanged_columns and missing(column).all():
+                yield f"output {name!r} is missing in every row: give a longer table, or drop it"
+
+    def _trials(self, law: str, cuts: list[int]) -> Iterator[tuple[int, Style, tuple[Any, ...]]]:
+        """A cut, the new values, and the `before` columns that `model.target` changes there."""
+        styles, before = get_args(Style), self.table.before
+        if law == "model.target" and len(before) > 1:  # Changed together, two may cancel.
+            yield from ((cuts[0], "mixed", (name,)) for name in before[:_MOST_COLUMNS_ALONE])
+        # A small table leaves calls unused, so its cuts are repeated with other values.
+        for repeat in range(1 if law == "model.length" else len(styles)):
+            for at, cut in enumerate(cuts):
+                yield cut, styles[(at + repeat) % len(styles)], before
+
+    def _leak_at(self, law: str, cut: int, style: Style, answers: tuple[Any, ...]) -> Leak | None:
+        events = self.table.events
+        if law == "model.target":
+            event = events == cut
+            return self.experiments.perturbing(Perturbation(event, answers, style), event)
+        later = events > cut
+        judged = ~later & (events >= self.table.first)
+        while law == "model.future" and self.column_sets:
+            names, goes_past_range = self.column_sets[0]
+            change = Perturbation(later, names, style, goes_past_range)
+            try:
+                leak = self.experiments.perturbing(change, judged)
+            except Violation:
+                del self.column_sets[0]
+                continue
+            if not leak or not self.may_rely_on_order:
+                return leak
+            # Other keys may only have broken the order. Values, or removal, must show it too.
+            if of_values := self._perturbing_non_keys(later, judged, style):
+                return of_values
+            if of_removal := self._without(later, judged):
+                its_row = np.arange(self.table.size) == of_removal.row
+                return self.experiments.perturbing(change, its_row) or of_removal
+            self.column_sets.clear()
+            return None
+        # Removing rows tests every column, and breaks neither a schema nor an order.
+        leak = self._without(later, judged)
+        if law == "model.future" and (leak or style == "high" or cut == self.table.first):
+            return self._perturbing_non_keys(later, judged, style) or leak
+        return leak
+
+    def _without(self, later: Bools, judged: Bools) -> Leak | None:
+        other = self.subject.call(partial(self.table.copy, ~later))
+        return self.experiments.leak_in(other, judged, ~later)
+
+    def _perturbing_non_keys(self, later: Bools, judged: Bools, style: Style) -> Leak | None:
+        for goes_past_range in (True, False) if self.non_keys else ():
+            with suppress(Violation):
+                change = Perturbation(later, self.non_keys, style, goes_past_range)
+                return self.experiments.perturbing(change, judged)
+        return None
+
+
+def _has_fractions(column: Column) -> bool:
+    if not column.dtype.is_float():
+        return False
+    return bool(
+        (column.gather_every(len(column) // CHUNK + 1).drop_nulls().to_numpy() % 1 > 0).any()
+    )
