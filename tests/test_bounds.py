@@ -7,7 +7,8 @@ import torch
 from torch.nn import functional as F
 
 from maskspec import check, reference
-from maskspec.runtime.bounds import OutOfRange, indices_checked
+from maskspec.runtime import private
+from maskspec.runtime.bounds import OutOfRange, check_indices
 
 TABLE = torch.arange(12.0).reshape(3, 4)
 ROW, COLUMN = TABLE[:1], TABLE[:, :1]
@@ -95,3 +96,11 @@ def test_compiled_code_that_is_met_on_the_way_runs_compiled(as_on_cuda):
     options = {"min_length": 2, "max_length": 2, "laws": ["mask.no-future"], "raises": False}
     report = check(lambda n: hidden.mask(torch.full((n, n), -torch.inf)), "causal_mask", **options)
     assert report.results["mask.no-future"].status == "failed"
+
+
+def indices_checked():
+    def run(func, args, kwargs):
+        check_indices(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    return private.OperationMode(run)

@@ -73,8 +73,6 @@ class ModelCase:
     """How many steps a cache is to take one at a time."""
     repeats_changes: bool = True
     """Otherwise a law makes each kind of change only once, and several in one call."""
-    scored: Bools | None = None
-    """If only some (B, width) outputs are trained on, which."""
     outlier: float = 1
     """How many times their usual size redrawn real numbers are."""
 
@@ -88,10 +86,7 @@ class ModelCase:
 
     @cached_property
     def real(self) -> Bools:
-        """The (B, width) outputs that mean something: those about real steps, if scored."""
-        return self._about_real_steps() & (True if self.scored is None else self.scored)
-
-    def _about_real_steps(self) -> Bools:
+        """The (B, width) outputs that mean something: those about real steps."""
         interface, steps, valid = self.interface, self.output_steps, self.batch.valid
         if interface.pooled:
             return np.asarray(valid.any(axis=1, keepdims=True))

@@ -272,7 +272,7 @@ def undo(folder: Path) -> int:
 @click.argument("contract", required=False)
 @click.option("--markdown", is_flag=True, help="print the specification page")
 def laws(contract: str | None, markdown: bool) -> None:
-    """List the laws: all, or those of one CONTRACT, of "model" or of "train"."""
+    """List the laws: all, or those of one CONTRACT, or of "model", "table", "train" or "batch"."""
     show(specification.markdown() if markdown else specification.listing(contract))
 
 

@@ -21,7 +21,6 @@ from maskspec_spec.floats import Array
 from maskspec_spec.interface import valid_name
 from maskspec_spec.law import Law, NoEvidence, Violation
 from maskspec_spec.models import Experiment, ModelCase
-from maskspec_spec.streams import TIME
 from maskspec_strategies.model_cases import model_case
 from maskspec_strategies.picking import Edge, Pick
 from maskspec_strategies.stream_values import differing
@@ -33,7 +32,6 @@ Narrowed = tuple[ModelCase, int, int]
 
 _MAP_STEPS = 8
 _ATTEMPTS = 200
-_IN_PLACE_ATTEMPTS = 24
 _EVERY_CELL = 2**20
 
 
@@ -87,62 +85,6 @@ def counterexample(
     call = f"{name} on {_counted(len(batch.valid), 'row')} of {_counted(batch.length, 'step')}"
     message = gap.message or _message(subject, gap)
     return Counterexample(message, call, _inputs(gap.experiment), pictures, details, batch.length)
-
-
-def counterexample_in_place(
-    subject: Subject, case: ModelCase, found: Gap
-) -> tuple[Counterexample, tuple[int, list[int]]]:
-    """Shrink only the perturbation, keeping the batch's shape. With the faulty row and steps."""
-    gap, budget = found, iter(range(_IN_PLACE_ATTEMPTS, 0, -1))
-    if found.experiment.must_move:
-        steps = [
-            int(case.output_steps[column]) for column in np.argwhere(found.experiment.judged)[:1, 1]
-        ]
-        perturbed = [
-            step for _, row, step in changed_cells(found.experiment) if row == _judged_row(found)
-        ]
-        message = "no scored prediction moves with the input just before its target"
-        return Counterexample(message, "", size=case.batch.length), (
-            _judged_row(found),
-            [*steps, *(s + 1 for s in perturbed[:1] if s + 1 < case.batch.length)],
-        )
-    count = len(changed_cells(found.experiment))
-
-    def judge(changed: int, *_: object) -> Iterator[Finding]:
-        if smaller := _gap_again(
-            subject, _part(found.experiment, changed, changed), found, case.seed
-        ):
-            yield Finding("", "failed", detail=smaller)
-
-    start = Finding("", "failed", case={"changed": count}, detail=found)
-    if count > 1 and not found.message:
-        law = Law("", judge, ())
-        gap = engine.smallest(
-            start,
-            law,
-            lambda pick: pick.integer("changed", 1, count),
-            judge,
-            lambda _: [],
-            lambda _: bool(next(budget, 0)),
-        ).detail
-        gap = _gap_again(subject, _part(gap.experiment, count, 1), found, case.seed) or gap
-    details = {}
-    with suppress(Violation, NoEvidence):
-        details = crossing(subject, case, gap)
-    row, column, _ = gap.cell
-    sources = [
-        step
-        for name, at, step in changed_cells(gap.experiment)[-1:]
-        if at == row and case.batch.axes[name] == TIME
-    ]
-    shown = Counterexample(
-        gap.message or _message(subject, gap), "", details=details, size=case.batch.length
-    )
-    return shown, (row, [int(case.output_steps[column]), *sources])
-
-
-def _judged_row(gap: Gap) -> int:
-    return int(gap.experiment.judged.any(axis=1).argmax())
 
 
 def _counted(count: int, noun: str) -> str:

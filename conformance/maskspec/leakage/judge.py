@@ -127,8 +127,7 @@ class Judge:
         case, earlier = task.case, [each for each in self.proofs if each.law == law.id]
         if law.needs_one_case:
             # The first step of a row, or of a document, shows nothing about a lag.
-            is_plain = case.batch.is_plain or case.scored is not None
-            if task.perturbs and is_plain and not task.is_optional:
+            if task.perturbs and case.batch.is_plain and not task.is_optional:
                 yield from self._movement(calls, task, law)
             return
         traces = [proof] if proof else earlier

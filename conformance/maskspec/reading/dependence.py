@@ -18,7 +18,6 @@ from maskspec.reading.scoring import as_rows
 from maskspec.reading.series import codes
 from maskspec.reading.terms import Meeting
 from maskspec.runtime import private
-from maskspec.taint import selecting  # noqa: F401
 from maskspec.taint.labelling import Labelled
 from maskspec.taint.memo import Memo
 from maskspec.taint.shadows import FIRST_INPUT, WEIGHT, Abstain

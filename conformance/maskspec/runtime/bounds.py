@@ -5,7 +5,6 @@ call in the process fails.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,16 +30,6 @@ class _Lookup(NamedTuple):
 
 
 _Arguments = dict[str, Any]
-
-
-def indices_checked() -> AbstractContextManager[object]:
-    """Within this, an indexing operation raises OutOfRange instead of running out of range."""
-
-    def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        check_indices(func, args, kwargs)
-        return func(*args, **kwargs)
-
-    return private.OperationMode(run)
 
 
 def check_indices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

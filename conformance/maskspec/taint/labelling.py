@@ -17,6 +17,7 @@ from maskspec.runtime.rewrites import products_in_float32
 from maskspec.taint import (
     elementwise,
     mixing,  # noqa: F401  (it fills RULES)
+    selecting,  # noqa: F401  (so does this)
 )
 from maskspec.taint.memo import Memo
 from maskspec.taint.operation import RULES, Operation

@@ -77,8 +77,7 @@ def uses_the_newest_step(case: ModelCase) -> Iterator[Experiment]:
     require(_bound(case), "no stream is bound by time")
     # A last frame that the row's end cuts short reads its newest cell even if others lag.
     counted = ~case.cut_off
-    if case.scored is None:
-        counted &= case.columns >= counted.sum() // 2
+    counted &= case.columns >= counted.sum() // 2
     readings = [case.sight(), case.sight(from_start=True)][: 1 if case.interface.align else 2]
     for cut in case.cuts:
         for allowed in readings:
