@@ -59,4 +59,13 @@ def test_every_law_has_a_subject_that_it_catches():
     caught = {fault.law for fault in FAULTS.values()} | {law for law, _ in LEAKY.values()}
     caught |= {twin.law for twin in TWINS.values()}
     caught |= {law for _, law in batch_twins.TWINS.values()}
-    assert caught | set(training_runs.FAULTS.values()) == set(LAWS)
+    caught |= {*training_runs.FAULTS.values(), *training_runs.SCRIPT_FAULTS.values()}
+    assert caught == set(LAWS)
+
+
+@pytest.mark.usefixtures("project")
+@pytest.mark.parametrize(("fault", "law"), [("", None), *training_runs.SCRIPT_FAULTS.items()])
+def test_a_scripts_fault_breaks_its_law(fault, law):
+    script, tokenizer = training_runs.chat_script(fault), training_runs.ChatTokenizer()
+    broken = training_runs.failed(script, tokenizer=tokenizer)
+    assert law in broken if fault else broken == []

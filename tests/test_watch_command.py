@@ -246,6 +246,11 @@ def forked(target, *arguments):
         ("forked(train), train(shift=0)", 1, "FAIL  train.target"),
         ("forked(train), forked(lambda: 1 / 0)", 3, "ZeroDivisionError"),
         ("forked(train, 1, lambda: sys.exit('no loss'))", 3, "no loss"),
+        (
+            "lives = iter([0, 0, 9])\nforked(train, 0, lambda: os.kill(os.getpid(), next(lives)))",
+            1,
+            "FAIL",
+        ),
         ("try:\n    train()\nfinally:\n    os._exit(1)", 0, "PASS"),
     ],
 )

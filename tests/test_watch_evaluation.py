@@ -263,9 +263,10 @@ def test_the_report_shows_both_side_by_side():
     assert json.loads(report.to_json())["evaluated"]["reads"]
 
 
-def test_other_values_that_leave_torch_mark_no_pads():
+@pytest.mark.parametrize("gap", [1, 7])
+def test_other_values_that_leave_torch_mark_no_pads(gap):
     def score(batches):
-        return [(p.numpy(), y.numpy(), (7 * torch.randperm(16)).tolist()) for p, y, _ in batches]
+        return [(p.numpy(), y.numpy(), (gap * torch.randperm(16)).tolist()) for p, y, _ in batches]
 
     assert failed(tracing(score)) == ["eval.pairs"]
 
@@ -302,6 +303,7 @@ def test_a_loader_that_was_peeked_at_is_no_training_data():
 def test_rows_that_would_recur_by_chance_show_nothing():
     report = watch(modelling(next_token_loss, texts(32, 4, 7), texts(12, 4, 7)))
     assert report.results["eval.unseen"].status == "not_run"
+    assert "overlap with training not judged" in str(report).splitlines()[0]
 
 
 def test_a_right_loss_does_not_hide_an_unshifted_accuracy():
@@ -315,3 +317,59 @@ def test_our_own_crash_on_an_evaluation_leaves_trainings_verdict(monkeypatch):
     monkeypatch.setattr("maskspec.watching.evaluation_judge.overlap", lambda *_: 1 / 0)
     report = watch(modelling(next_token_loss, texts(40), texts(12, 49)))
     assert "ZeroDivisionError" in report.training_only
+
+
+@pytest.mark.parametrize("scores_first", [False, True])
+def test_a_crash_in_evaluation_is_named(scores_first):
+    def score(logits, tokens):
+        if scores_first:
+            next_token_loss(logits, tokens)
+        raise OSError("no such checkpoint")
+
+    report = watch(modelling(score, texts(40), texts(12, 49)))
+    assert "no such checkpoint" in (str(report) if scores_first else report.training_only)
+
+
+def test_an_earlier_batchs_loss_steers_nothing():
+    model, text = of_tokens(), torch.randint(50, (4, 200))
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def losses():
+        state = None
+        for start in range(0, 48, 12):
+            window = text[:, start : start + 13]
+            hidden, state = model.rnn(model.first(window[:, :-1]), state)
+            yield F.cross_entropy(model.head(hidden).mT, window[:, 1:])
+            state = state.detach()
+
+    def train():
+        with torch.no_grad():
+            assert sum(loss.item() for loss in losses()) > 0
+        for loss in losses():
+            loss.backward(), optimizer.step()
+
+    assert watch(train).status == "pass"
+
+
+@pytest.mark.parametrize(("masks", "broken"), [(True, []), (False, ["eval.pairs"])])
+def test_an_accuracy_that_is_masked_by_its_own_targets(masks, broken):
+    def score(logits, tokens):
+        is_right = logits.argmax(-1) == tokens[:, 1:]
+        return (is_right[tokens[:, 1:] != 0] if masks else is_right).float().mean().item()
+
+    padded = texts(12, 49).dataset * (torch.arange(17) < torch.arange(6, 18)[:, None])
+    assert failed(modelling(score, texts(40), DataLoader(padded, 4))) == broken
+
+
+def test_each_split_of_one_loop_is_judged():
+    model = of_tokens()
+
+    def train():
+        with torch.no_grad():
+            for split in ("train", "val"):
+                for number in range(6):
+                    tokens = random_tokens(number)
+                    targets = tokens[:, 1:] if split == "train" else tokens[:, :-1]
+                    F.cross_entropy(model(tokens[:, :-1]).mT, targets).item()
+
+    assert failed(train) == ["eval.target"]

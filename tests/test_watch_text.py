@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from maskspec import watch
-from training_runs import failed, loop, of_tokens
+from training_runs import ChatTokenizer, failed, loop, of_tokens
 
 pytestmark = pytest.mark.usefixtures("project")
 LENGTHS = (13, 9, 6, 11, 4, 8)
@@ -188,17 +188,6 @@ def test_a_placeholder_is_no_target(ignored, broken):
     assert failed(loop_over(batch, Captioner())) == broken
 
 
-class ChatTokenizer:
-    words = ("<pad>", "<user>", "<bot>", "<end>", *(f" w{n}" for n in range(46)))
-
-    def decode(self, ids):
-        return "".join(self.words[each] for each in ids)
-
-    def apply_chat_template(self, chat, tokenize):
-        headers = {"user": "<user>", "assistant": "<bot>"}
-        return "".join(f"{headers[m['role']]} {m['content']}<end>\n" for m in chat)
-
-
 PARTS = {
     "all": slice(None),
     "both answers": [*range(6, 10), *range(16, 20)],
@@ -227,3 +216,13 @@ def test_only_whole_turns_of_the_assistant_or_everything(part, score):
         report
     )
     assert report.scored.spans and "  span " in str(report)
+
+
+def test_an_empty_row_makes_no_left_pads():
+    def batch():
+        tokens = torch.randint(1, 9, (8, 21))
+        tokens[1], tokens[3, 0] = 0, 0
+        labels = tokens.index_fill(0, torch.tensor(1), -100)
+        return tokens[:, :-1], labels[:, 1:]
+
+    assert failed(loop_over(batch)) == []

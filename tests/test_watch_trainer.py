@@ -34,6 +34,7 @@ def trainer(fault):
     arguments = transformers.TrainingArguments(
         "results",
         per_device_train_batch_size=4,
+        per_device_eval_batch_size=4,
         gradient_accumulation_steps=2,
         eval_strategy="epoch",
         use_cpu=True,

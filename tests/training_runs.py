@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from maskspec import watch
 
@@ -206,3 +207,57 @@ def of_tokens(outputs=VOCABULARY, **options):
 def of_reals(features, outputs, **options):
     torch.manual_seed(0)
     return Recurrent(nn.Linear(features, 16), outputs, **options)
+
+
+class ChatTokenizer:
+    words = ("<pad>", "<user>", "<bot>", "<end>", *(f" w{n}" for n in range(46)))
+
+    def decode(self, ids):
+        return "".join(self.words[each] for each in ids)
+
+    def apply_chat_template(self, chat, tokenize):
+        headers = {"user": "<user>", "assistant": "<bot>"}
+        return "".join(f"{headers[m['role']]} {m['content']}<end>\n" for m in chat)
+
+
+SCRIPT_FAULTS = {
+    "a category of the next token": "train.given",
+    "labels in the input": "train.tokens",
+    "the user's turns": "train.turns",
+    "evaluation unshifted": "eval.target",
+    "evaluation counts pads": "eval.pairs",
+    "evaluation is seen": "eval.unseen",
+}
+"""Each switch of `chat_script`, with the law that it breaks."""
+
+
+def chat_script(fault=""):
+    """One epoch on chats of two turns, and an evaluation on rows that end in pads."""
+    torch.manual_seed(0)
+    model = nn.ModuleList([of_tokens(), nn.Embedding(10, VOCABULARY)])
+    optimizer, turns = torch.optim.SGD(model.parameters()), torch.randint(4, 50, (48, 2, 12))
+    turns[..., 0], turns[..., -1] = torch.tensor([1, 2]), 3
+    chats = turns.flatten(1)
+    held_out = chats[:8] if fault == "evaluation is seen" else chats[40:]
+    if fault == "evaluation counts pads":
+        held_out = held_out * (torch.arange(24) < torch.arange(10, 26, 2)[:, None])
+
+    def loss_of(x, y, categories_of):
+        logits = model[0](x.relu()) + model[1](categories_of.relu() % 10)
+        return F.cross_entropy(logits.mT, y)
+
+    def train():
+        for tokens in DataLoader(chats[:40], 8):
+            x, y = tokens[:, :-1].clone(), tokens[:, 1:].clone()
+            if fault == "the user's turns":
+                y[:, 11:] = -100
+            if fault == "labels in the input":
+                x[:, 1:4] = y[:, :3] = -100
+            loss_of(x, y, y if fault == "a category of the next token" else x).backward()
+            optimizer.step()
+        with torch.no_grad():
+            for tokens in DataLoader(held_out, 8):
+                x = tokens[:, :-1]
+                loss_of(x, x if fault == "evaluation unshifted" else tokens[:, 1:], x).item()
+
+    return train

@@ -244,7 +244,7 @@ def watch(
 ) -> int:
     """Watch the first steps of a training script, which gets ARGUMENTS.
 
-    No update is applied, and every file that the script changes is put back.
+    No update is applied, and the files that its Python processes change are put back.
 
     Options come before SCRIPT. On several ranks: torchrun ... -m maskspec watch SCRIPT
     """

@@ -99,7 +99,7 @@ class Aligner:
             own = [o for o in options if o.placed is first.placed and o.source is source]
             is_needed = any(self._is_unexplained(fed, chosen) for fed in source.feeds)
             if own and (not source.feeds or (is_needed and not is_hidden)):
-                holding = [each for each in own if (copy := self._copy(each)) and copy.surprise > 0]
+                holding = [each for each in own if _is_a_second_copy(self._copy(each))]
                 if holding or not source.feeds:
                     chosen.append(_keeping_rows_apart(draft, holding or own))
         return first.placed, [self._described(each, each is first, is_hidden) for each in chosen]
@@ -144,8 +144,10 @@ class Aligner:
 
     def _copy(self, option: Option) -> Copy | None:
         if option not in self._pooled:
-            own = copy_in([option.pairing]) if option.placed.scored.any() else None
-            if not (own and own.surprise > 0):
+            is_scored = option.placed.scored.any()
+            own = copy_in([option.pairing]) if is_scored else None
+            # Other batches add to weak evidence. They cannot outweigh this one's lack of any.
+            if not is_scored or (own and own.surprise <= 0):
                 own = self._search(option, copy_in) or (own if len(self.drafts) == 1 else None)
             self._pooled[option] = (
                 own if own and (own.surprise > _LIKELY or own.is_hidden) else None
@@ -190,12 +192,17 @@ class Aligner:
         holds_them_plainly = copy and copy.surprise > 0 and not copy.is_hidden
         if is_hidden and (is_first or option.source.feeds or not holds_them_plainly):
             return Aligned(stream, None, None)
-        copy = copy if copy and (is_first or copy.surprise > 0) else None
+        copy = copy if is_first or _is_a_second_copy(copy) else None
         if option.source.feeds or (copy and (copy.features is None or copy.features.all())):
             return Aligned(stream, copy, None)
         rest = ~copy.features if copy and copy.features is not None else None
         is_structure = is_a_mask(option.source, option.layout)
         return Aligned(stream, copy, None if is_structure else self._relation(option, rest))
+
+
+def _is_a_second_copy(copy: Copy | None) -> bool:
+    """Every other input is searched in every layout, so a match there must be less likely still."""
+    return copy is not None and copy.surprise > -_LIKELY
 
 
 def _unlikeliness(source: Source, columns: int, layout: Layout) -> tuple[bool, bool]:

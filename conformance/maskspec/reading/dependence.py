@@ -16,7 +16,7 @@ from maskspec.reading.layouts import Layout
 from maskspec.reading.passes import Pass
 from maskspec.reading.scoring import as_rows
 from maskspec.reading.series import codes
-from maskspec.reading.terms import Meeting
+from maskspec.reading.terms import Meeting, Rank, meetings
 from maskspec.runtime import private
 from maskspec.taint.labelling import Labelled
 from maskspec.taint.memo import Memo
@@ -295,6 +295,9 @@ def prediction_count(meeting: Meeting) -> int:
     return len(as_rows(meeting, torch.empty(meeting.prediction.shape, device="meta")))
 
 
-def _may_steer(guard: Guard, meetings: Collection[Meeting]) -> bool:
-    """A loss that Python reads is only being logged."""
-    return not {meeting.output for meeting in meetings}.intersection(ancestors([guard.value]))
+def _may_steer(guard: Guard, own: Collection[Meeting]) -> bool:
+    """A loss that Python reads is only being logged, be it an earlier batch's."""
+    is_own_loss = {meeting.output for meeting in own}.intersection(ancestors([guard.value]))
+    return not is_own_loss and not any(
+        each.rank == Rank.LOSS for each in meetings([guard.value], by_gradient=False)
+    )

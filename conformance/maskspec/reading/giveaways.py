@@ -190,7 +190,7 @@ def _in_the_same_order(x: Array, y: Array, context: Array) -> Evidence:
     share, surprise = _in_order(x, y, context)
     if share < 1:  # A neighbouring step is then much alike if its ranks are.
         ranks = np.argsort(np.argsort([x, y]))
-        return min(abs(float(np.nan_to_num(np.corrcoef(ranks)[0, 1]))), 0.99), 0
+        return min(abs(float(np.nan_to_num(np.asarray(np.corrcoef(ranks))[0, 1]))), 0.99), 0
     return share, surprise if len(np.unique(x)) >= _FEWEST_RANKS else 0
 
 

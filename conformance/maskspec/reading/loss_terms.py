@@ -97,8 +97,9 @@ def _are_pads_marked(term: LossTerm, marks: Marks) -> bool:
     pads, real = (term.targets[cells & term.scored] for cells in (is_pad, ~is_pad))
     fillers = np.unique(pads, return_counts=True)
     filler = fillers[0][fillers[1].argmax()] if len(pads) else np.nan
-    is_impossible = filler not in real and (term.are_classes or filler != 0)
-    return marks == "mask" or (marks == "impossible" and is_impossible)
+    if marks == "impossible":
+        return filler not in real and (term.are_classes or filler != 0)
+    return marks == "mask" or (marks == "own mask" and filler not in real)
 
 
 def _is_read(draft: Draft, stream: Stream) -> bool:

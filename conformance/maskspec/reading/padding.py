@@ -58,6 +58,8 @@ def _at_the_end(
     lasts, inverse = np.unique(series[:, -1], return_inverse=True)
     filler = lasts[np.bincount(inverse, runs.sum(axis=1)).argmax()]
     run = runs & (series[:, -1:] == filler)
+    if is_left:  # A row of nothing but pads is found from the right, and shows no side.
+        run &= ~run.all(axis=1, keepdims=True)
     lengths = run.sum(axis=1)
     fitting = [(f"from {marker.name}", cells) for marker, cells, _ in masks]
     if steps.unscored is not None and not is_left:
@@ -123,6 +125,8 @@ def _is_beyond_chance(steps: Steps, series: Array, run: Bools, runs: Bools, fill
         1 - 1 / of_others.mean() if len(of_others) > 3 else 0,
     )
     total, rows = lengths.sum(), len(lengths)
+    if rows > 1 and lengths.min() == 1:  # A start or stop token is in every row, pads or none.
+        total -= rows
     seen = total / (total + rows)  # How likely a run is to go on, were its length geometric.
     if seen <= chance:
         return False

@@ -114,10 +114,11 @@ def _marks(target: Value, others: Sequence[Value], otherwise: Marks) -> Marks:
         bool(of_the_target.intersection(ancestors([v])[:-1])) and v.dtype == torch.bool
         for v in fitting
     ]
-    is_a_count = [bool((v.kept.flatten().diff() == 1).all()) for v in fitting]
+    # Row numbers mark nothing, in order or as a sampler has shuffled them.
+    is_a_count = [bool((v.kept.flatten().long().sort().values.diff() == 1).all()) for v in fitting]
     if not all(own or count for own, count in zip(is_own, is_a_count, strict=True)):
         return "mask"
-    return "impossible" if any(is_own) else otherwise
+    return "own mask" if any(is_own) else otherwise
 
 
 def _meetings(

@@ -17,9 +17,9 @@ from maskspec.tape.graph import Node, Site, Value, ancestors
 Form = Literal[
     "classes", "elementwise", "ctc", "picked", "soft", "product", "fused", "ranking", "paired"
 ]
-Marks = Literal["none", "impossible", "mask"]
+Marks = Literal["none", "impossible", "own mask", "mask"]
 """What an evaluation's score is given to tell pads by: nothing, a target that no real step has,
-or a mask or lengths."""
+a mask that is made from the targets, or another mask or lengths."""
 
 _OF_CLASSES = ("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss")
 _ELEMENTWISE = (

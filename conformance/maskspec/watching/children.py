@@ -64,12 +64,16 @@ class Family:
     def note_training(self) -> None:
         (self._folder / f"training {os.getpid()}").touch()
 
-    def hand_in(self, judgement: object) -> None:
-        """None from a rank whose judgement another rank hands in."""
+    def hand_in(self, judgement: object, *, is_final: bool = True) -> None:
+        """None from a rank whose judgement another rank hands in. One that is not final stands if
+        this process is ended before it has another.
+        """
         partial = self._folder / f"partial {os.getpid()}"
         partial.write_bytes(pickle.dumps(judgement))
-        partial.rename(self._folder / f"judged {os.getpid()}")
-        if _WAKE_UP and judgement is not None:
+        partial.replace(self._folder / f"judged {os.getpid()}")
+        if is_final:
+            (self._folder / f"training {os.getpid()}").unlink(missing_ok=True)
+        if is_final and _WAKE_UP and judgement is not None:
             with suppress(OSError):
                 os.kill(self._first_process, _WAKE_UP)
 
@@ -78,12 +82,20 @@ class Family:
         return [found for path in paths if (found := pickle.loads(path.read_bytes())) is not None]
 
     def still_training(self) -> set[int]:
-        began, judged = (self._folder.glob(f"{word} *") for word in ("training", "judged"))
-        return set(map(_process_id, began)) - set(map(_process_id, judged))
+        return self._marked("training")
 
-    def crashes(self) -> list[str]:
+    def unjudged(self) -> set[int]:
+        return self._marked("training") - self._marked("judged")
+
+    def _marked(self, word: str) -> set[int]:
+        return set(map(_process_id, self._folder.glob(f"{word} *")))
+
+    def crashes(self, *, after_judgement: bool = False) -> list[str]:
+        paths = sorted(self._folder.glob("crashed *"), key=_process_id)
         return [
-            path.read_text() for path in sorted(self._folder.glob("crashed *"), key=_process_id)
+            each.read_text()
+            for each in paths
+            if each.suffix == (".late" if after_judgement else "")
         ]
 
     def note_crash(self, error: BaseException | None) -> None:
@@ -95,7 +107,8 @@ class Family:
         cause = error.__context__ if isinstance(error, SystemExit) and error.__context__ else error
         with suppress(OSError):
             text = f"a process that it started {describe_error(cause)}"
-            (self._folder / f"crashed {os.getpid()}").write_text(text, errors="replace")
+            suffix = ".late" if os.getpid() in self._marked("judged") else ""
+            (self._folder / f"crashed {os.getpid()}{suffix}").write_text(text, errors="replace")
 
     def end_the_shells_above(self) -> None:
         """Else one would take this process's end for success, and run its next command."""
@@ -225,7 +238,7 @@ def _runs(process: BaseProcess) -> bool:
 
 
 def _process_id(path: Path) -> int:
-    return int(path.name.partition(" ")[2])
+    return int(path.stem.partition(" ")[2])
 
 
 def _set_variable(name: str, value: str | None) -> None:

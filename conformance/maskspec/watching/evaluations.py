@@ -6,6 +6,7 @@ beside their targets.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from maskspec.watching.loaders import Epoch, Loaders
 
 BATCHES = 3
 """So many of each evaluation are judged."""
+_SPLITS = 4
+"""Of one place. More words than that name batches or files, and no splits."""
 _OPERATIONS = 20_000
 """Without a loader, batches cannot be counted until a score is read. So many are recorded."""
 
@@ -28,6 +31,7 @@ class Evaluation:
     """The calls that one loader feeds, or without a loader, those that one place makes."""
 
     name: str
+    place: Hashable
     epoch: Epoch | None
     passes: list[Pass] = field(default_factory=list)
     samples: list[Any] = field(default_factory=list)
@@ -46,6 +50,7 @@ class Evaluations:
         self._new: list[tuple[Evaluation, Pass]] = []
         """Since the last backward pass, which may yet show that they were a part of training."""
         self._judged: set[Value] = set()
+        self._splits: dict[Hashable, list[tuple[str, ...]]] = {}
         self._operations_before = 0
         tape.on_read = self._note_read
 
@@ -64,11 +69,16 @@ class Evaluations:
             self.current, self._left = None, []
             return False
         epoch = self._loaders.latest
-        key = epoch.loader if epoch else _place()
+        place, last = self._place_and_split(), self.current
+        if last and last.place == place:  # A loader that is read ahead ends before its last call.
+            epoch = epoch or last.epoch
+        key = epoch.loader if epoch else place
         if key not in self.found:
             site = next(iter(_callers()), None)
             name = f"the evaluation at {Site(*site, 0)}" if site else "the evaluation"
-            self.found[key] = Evaluation(name, epoch, samples=[*epoch.latest] if epoch else [])
+            self.found[key] = Evaluation(
+                name, place, epoch, samples=[*epoch.latest] if epoch else []
+            )
         own = self.current = self.found[key]
         is_enough = len(own.passes) >= BATCHES or own.operations > _OPERATIONS * BATCHES
         if epoch:
@@ -77,6 +87,17 @@ class Evaluations:
         is_skipped = is_enough and not torch.is_grad_enabled()
         own.unrecorded_calls += is_enough
         return is_skipped
+
+    def _place_and_split(self) -> Hashable:
+        """One loop may serve several splits. The words in its variables tell those apart."""
+        place = _place()
+        frames = (f for f in arguments.calling_frames() if not _is_a_modules_own(f))
+        variables = next(frames).f_locals.values() if place else ()
+        words = tuple(each for each in variables if isinstance(each, str))
+        splits = self._splits.setdefault(place, [])
+        if words not in splits and len(splits) < _SPLITS:
+            splits.append(words)
+        return place, words if words in splits else splits[-1]
 
     def _note_read(self, value: Value, tensor: Tensor) -> None:
         if self.current and len(self.current.passes) < BATCHES and value.reads_batch:
@@ -104,14 +125,17 @@ class Evaluations:
         self.current, self._new = None, []
 
 
+def _is_a_modules_own(frame: FrameType) -> bool:
+    return isinstance(frame.f_locals.get("self"), nn.Module)
+
+
 def _callers() -> list[tuple[Any, int]]:
     """The running lines outside any module's own methods, the innermost first."""
-    frames = arguments.calling_frames()
-    outside = (f for f in frames if not isinstance(f.f_locals.get("self"), nn.Module))
+    outside = (frame for frame in arguments.calling_frames() if not _is_a_modules_own(frame))
     return [(frame.f_code, frame.f_lineno) for frame in outside]
 
 
-def _place() -> Hashable:
+def _place() -> tuple[Any, ...]:
     """One function may call an encoder on one line and a decoder on the next."""
     callers = _callers()
     return *(code for code, _ in callers[:1]), *callers[1:]

@@ -70,7 +70,7 @@ class Judge:
             return self._evaluations.has_an_unseen_one
         return True
 
-    def of_evaluation(self, ending: str) -> Judgement:
+    def of_evaluation(self, ending: str, crash: str) -> Judgement:
         """`ending` says why the script went no further, should it have come to none."""
         found, evaluations = Judgement(), self._interception.evaluations
         why = "evaluation was not asked for"
@@ -79,15 +79,16 @@ class Judge:
                 evaluations.end_the_batch()
                 self._evaluations.take(evaluations.read, self.read)
                 found = self._evaluations.judgement()
-            why, doubt = f"evaluation was not reached: {ending}", self._evaluations.doubt
+            why, doubt = f"evaluation was not reached: {crash or ending}", self._evaluations.doubt
             if evaluations.found:
-                why = f"its evaluation could not be read: {doubt or _NO_SCORE}"
+                why = f"its evaluation could not be read: {doubt or crash or _NO_SCORE}"
             if doubt and found.evaluated:
                 found.training_only = f"a part of its evaluation could not be read: {doubt}"
-        if not found.evaluated:
-            found.training_only = why
-            found.findings += [Finding(law.id, "skipped", why) for law in self._of_evaluation]
-        return found
+        return found if found.evaluated else found + self.without_evaluation(why)
+
+    def without_evaluation(self, why: str) -> Judgement:
+        skipped = [Finding(law.id, "skipped", why) for law in self._of_evaluation]
+        return Judgement(findings=skipped, training_only=why)
 
     @cached_property
     def _declared(self) -> Declared:
@@ -109,6 +110,7 @@ class Judge:
                 yield
             except Exception as error:
                 self.own_error = error
+        progress.announce("the script's own code")
 
     @contextmanager
     def _leaving_trainings_verdict(self) -> Iterator[None]:

@@ -50,6 +50,8 @@ class WatchedRun:
         """Whether the script has been told to stop."""
         self._ending = ""
         """Why it went no further, once its training had been judged."""
+        self._late_crash = ""
+        """The same, if that was an error of its own."""
         self._has_evaluated_since = False
         self._doubt = ""
         """Why the run settles nothing, though it may still show a fault."""
@@ -123,9 +125,8 @@ class WatchedRun:
     def _with_children(self) -> Judgement:
         parts: list[Judgement] = self._family.judgements()
         if parts and not self.was_gathered:
-            self._notes.append(
-                f"{len(parts)} of the processes that it started trained, and gave a verdict"
-            )
+            self._notes.append("the verdict covers processes that it started")
+        self._notes += map(_after_the_judgement, self._family.crashes(after_judgement=True))
         if self._training_process is not None or not parts:
             parts.insert(0, self._conclusion())
         found = sum(parts, Judgement())
@@ -136,7 +137,7 @@ class WatchedRun:
             if self.was_gathered or (has_trained and self._ranks == 1)
             else self._family.crashes()
         )
-        if not self.was_gathered and self._family.still_training():
+        if not self.was_gathered and self._family.unjudged():
             doubts.append("another of its processes trained, and was not judged")
         found.findings[:0] = self._judge.unsure(next(iter(doubts), ""))
         found.findings += self._judge.unsure(self._doubt)
@@ -144,8 +145,10 @@ class WatchedRun:
         return found
 
     def _conclusion(self) -> Judgement:
-        ending = self._ending or self._guard.refused_action or "the script ended first"
-        evaluated = self._judge.of_evaluation(ending)
+        was_cut = self.interception.loaders.was_cut
+        ended = "the script ended once its epochs were cut short" if was_cut else "the script ended"
+        ending = self._ending or self._guard.refused_action or ended
+        evaluated = self._judge.of_evaluation(ending, self._late_crash)
         if self._judgement is None:
             self._judge_what_ran(has_evaluated=bool(evaluated.evaluated))
         assert self._judgement is not None
@@ -159,11 +162,16 @@ class WatchedRun:
         has_trained = self.interception.updates or self.interception.pending
         has_run = has_trained or self.interception.evaluations.found
         if self._judgement is not None and not (self._is_over or is_clean_exit):
-            cut = "after its epoch was cut short, " if self.interception.loaders.was_cut else ""
-            self._note_the_end(f"{cut}it {describe_error(error)}")
+            traceback.print_exception(error)
+            self._note_the_late_crash(error)
+            self._notes.append(_after_the_judgement(self._late_crash))
         if not (is_judged or (has_run and is_clean_exit)):
             traceback.print_exception(error)
             self._doubt = f"it {describe_error(error)}"
+
+    def _note_the_late_crash(self, error: BaseException) -> None:
+        cut = "after its epoch was cut short, " if self.interception.loaders.was_cut else ""
+        self._late_crash = f"{cut}it {describe_error(error)}"
 
     def _on_idle(self) -> None:
         if self._training_process is None and not self._is_ending:
@@ -200,7 +208,11 @@ class WatchedRun:
         if steps < self.options.steps or self._is_over:
             return
         if self._judgement is None:
-            self._judge_training(with_other_ranks=rank_count() > 1)
+            found = self._judge_training(with_other_ranks=rank_count() > 1)
+            if not self._family.is_first_process:  # A launcher ends all ranks if one crashes.
+                found += self._judge.without_evaluation("its process was ended before evaluation")
+                is_given_elsewhere = self.was_gathered and self.rank
+                self._family.hand_in(None if is_given_elsewhere else found, is_final=False)
         if not self._judge.wants_evaluation:
             self._stop()
         is_unreadable = self._has_evaluated_since and not self.interception.evaluations.read
@@ -248,6 +260,8 @@ class WatchedRun:
             error = sys.exc_info()[1] or getattr(sys, "last_value", None)
             if self._judgement is None:
                 self._family.note_crash(error)
+            elif isinstance(error, Exception) and not self._is_over:
+                self._note_the_late_crash(error)
             if isinstance(error, Stop) and not isinstance(error, Refused):
                 self._note_the_end(str(error))
             found = self._conclusion()
@@ -296,3 +310,7 @@ class WatchedRun:
         self._judgement = self._judge.of_training(prefix, doubt, with_other_ranks=with_other_ranks)
         self.was_gathered, self.interception.is_reading = with_other_ranks, False
         return self._judgement
+
+
+def _after_the_judgement(crash: str) -> str:
+    return f"once its training had been judged, {crash}"

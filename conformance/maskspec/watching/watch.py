@@ -42,7 +42,7 @@ def watch(
 
     `train` is a function of nothing, such as `trainer.train`. Its first `steps` optimizer steps
     are judged, and then the evaluation that it reports, if that comes soon. No update is applied,
-    and every file that it changes is put back.
+    and the files that its Python processes change are put back.
 
     Args:
         tokenizer: Decodes the rows that the report shows, and gives the pad and EOS ids.
@@ -102,7 +102,9 @@ def watched(
         elif scored:
             scored = replace(scored, pictures=failure.rows)
     terms = [term for update in found.updates for batch in update for term in batch.terms]
-    untried = ["not tried: other batches, and calls of other shapes than the script's"]
+    untried = [
+        "not tried: other batches, later evaluations, and calls of other shapes than the script's"
+    ]
     report = request.answer(
         findings,
         {law_id: failure.counterexample for law_id, failure in failures.items()},
