@@ -373,3 +373,12 @@ def test_each_split_of_one_loop_is_judged():
                     F.cross_entropy(model(tokens[:, :-1]).mT, targets).item()
 
     assert failed(train) == ["eval.target"]
+
+
+@pytest.mark.parametrize(("shift", "broken"), [(1, []), (0, ["eval.target"])])
+def test_batches_that_are_joined_first_and_masked_afterwards(shift, broken):
+    def score(batches):
+        chances, answers, real = map(torch.cat, zip(*batches, strict=True))
+        return chances[real].numpy(), answers[real].numpy()
+
+    assert failed(tracing(score, shift=shift)) == broken

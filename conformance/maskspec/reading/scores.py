@@ -13,6 +13,7 @@ from maskspec.tape.graph import Site, Value, ancestors, descendants
 
 _DISCRETE = ("argmax", "max", "topk", "gt", "ge", "lt", "le", "round", "sign")
 """These turn scores into a choice, which a small leak would not move."""
+_SELECTING = ("index", "masked_select")
 
 
 def comparisons(scores: Sequence[Value]) -> Iterator[Meeting]:
@@ -127,6 +128,8 @@ def _meetings(
     """One for each batch, where those of a whole evaluation were joined."""
     parts = _joined_parts(prediction), _joined_parts(target)
     is_by_batch = len(parts[0]) == len(parts[1]) > 1 and all(map(_fits, *parts))
+    if is_by_batch and sum(each.size for each in parts[1]) > target.size:
+        marks = "mask"  # They were selected after they were joined.
     for own, targets in zip(*parts, strict=True) if is_by_batch else [(prediction, target)]:
         if own.is_learned and own.node and is_batch(targets):
             yield Meeting(
@@ -137,10 +140,9 @@ def _meetings(
 def _joined_parts(whole: Value) -> list[Value]:
     value = whole
     while value.node and value.node.name not in ("cat", "stack"):
-        if (
-            not (value.node.is_view or value.node.is_pointwise)
-            or value.inputs[0].size != whole.size
-        ):
+        keeps_cells = value.node.is_view or value.node.is_pointwise
+        is_whole = keeps_cells and value.inputs[0].size == value.size
+        if not (is_whole or value.node.name in _SELECTING):
             return [whole]
         value = value.inputs[0]
     return (
@@ -153,7 +155,7 @@ def scores_behind(prediction: Value) -> list[Value]:
     chain, last = [prediction], 0
     while node := chain[-1].node:
         sources = [each for each in node.inputs if each.is_learned]
-        selects = node.name in ("index", "masked_select")
+        selects = node.name in _SELECTING
         if len(sources) != 1 or not (
             node.is_view or node.is_pointwise or selects or node.name in _DISCRETE
         ):
