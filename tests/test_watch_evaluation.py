@@ -382,3 +382,11 @@ def test_batches_that_are_joined_first_and_masked_afterwards(shift, broken):
         return chances[real].numpy(), answers[real].numpy()
 
     assert failed(tracing(score, shift=shift)) == broken
+
+
+@pytest.mark.parametrize(("shift", "broken"), [(1, []), (0, ["eval.target"])])
+def test_a_loss_that_python_never_reads(shift, broken):
+    def score(batches):
+        return sum(F.binary_cross_entropy(p, y.float()) for p, y in selected(batches))
+
+    assert failed(tracing(score, shift=shift)) == broken

@@ -164,7 +164,7 @@ def joined_step_by_step(sources: Sequence[Source], step: Pass) -> set[frozenset[
         unmixed |= dict.fromkeys(source.pieces, frozenset([source]))
     for value in step.values:
         node = value.node
-        is_mixed = any(v.is_learned and v.reads_batch and v not in unmixed for v in value.inputs)
+        is_mixed = any(v.is_activation and v not in unmixed for v in value.inputs)
         if node is None or value in unmixed or is_mixed:
             continue
         is_linear = node.name in ("mm", "addmm", "index") and any(v.is_weight for v in node.inputs)

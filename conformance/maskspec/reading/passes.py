@@ -105,7 +105,7 @@ def _is_a_score(meeting: Meeting, totals: Sequence[Value]) -> bool:
 def _with_its_own(tape: Tape, step: Pass) -> Pass:
     """Guards and arguments of other calls, such as those of a second batch, say nothing of it."""
     used = {*step.values}
-    made = [value.number for value in step.values if value.is_learned and value.reads_batch]
+    made = [value.number for value in step.values if value.is_activation]
     leaves = [value for value in step.values if not (value.node or value.is_learned)]
     step.guards = [g for g in tape.guards if _is_during(g, made) or _comes_back(g, leaves)]
     calls = {value.given_in for value in tape.arguments if value in used}

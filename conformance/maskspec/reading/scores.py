@@ -35,7 +35,7 @@ def comparisons(scores: Sequence[Value]) -> Iterator[Meeting]:
 
 def _compared(value: Value) -> tuple[Value, Value] | None:
     node = value.node
-    learned = [each for each in value.inputs if each.is_learned and each.reads_batch]
+    learned = [each for each in value.inputs if each.is_activation]
     batch = [each for each in value.inputs if is_batch(each) and each.size > 1]
     if node is None or len(learned) != 1 or len(batch) != 1:
         return None

@@ -51,7 +51,7 @@ def placeholders_in(step: Pass) -> set[int]:
     """The ids at which the model writes other features over the tokens' embeddings."""
     found = set()
     for node in (value.node for value in step.values if value.node and value.is_learned):
-        activations = {each for each in node.inputs if each.is_learned and each.reads_batch}
+        activations = {each for each in node.inputs if each.is_activation}
         if node.name not in ("masked_scatter", "index_put", "where") or len(activations) != 2:
             continue
         masks = [each for each in node.inputs if each.dtype == torch.bool and not each.is_learned]

@@ -89,7 +89,7 @@ def meetings(losses: Sequence[Value], *, by_gradient: bool = True) -> list[Meeti
 def tail_of(losses: Sequence[Value], by_gradient: bool) -> dict[Value, list[Value]]:
     """Each value between the model's last weights and the loss, with its inputs among those."""
     tail: dict[Value, list[Value]] = {}
-    waiting = [loss for loss in losses if loss.is_learned and loss.reads_batch]
+    waiting = [loss for loss in losses if loss.is_activation]
     while waiting:
         value = waiting.pop()
         if value in tail:
@@ -97,7 +97,7 @@ def tail_of(losses: Sequence[Value], by_gradient: bool) -> dict[Value, list[Valu
         node, tail[value] = value.node, []
         if node is None or (by_gradient and node.stops_gradient) or _applies_weights(node):
             continue
-        tail[value] = [each for each in node.inputs if each.is_learned and each.reads_batch]
+        tail[value] = [each for each in node.inputs if each.is_activation]
         waiting += tail[value]
     return tail
 
@@ -124,7 +124,7 @@ def _meeting(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
     node = value.node
     if node is None or (value.place and node.name != "Function"):
         return None
-    learned = [each for each in node.inputs if each.is_learned and each.reads_batch]
+    learned = [each for each in node.inputs if each.is_activation]
     batch = [each for each in node.inputs if is_batch(each)]
     if not (learned and value.dtype.is_floating_point):
         return None
@@ -187,7 +187,7 @@ def _made_from(value: Value) -> Iterator[Value]:
     """A value, and those before it from which it was made element by element, or selected."""
     while True:
         yield value
-        sources = [each for each in value.inputs if each.is_learned and each.reads_batch]
+        sources = [each for each in value.inputs if each.is_activation]
         node = value.node
         if not (node and sources and (node.is_view or node.is_pointwise or node.name == "index")):
             return
@@ -237,7 +237,7 @@ def lookups_behind(rows: Value) -> list[Value]:
         return []
     if node.name in _LOOKUPS and node.inputs[0].is_weight:
         return [rows] if len(node.inputs) == 2 and is_batch(node.inputs[1]) else []
-    sources = [each for each in node.inputs if each.is_learned and each.reads_batch]
+    sources = [each for each in node.inputs if each.is_activation]
     if node.name in ("cat", "stack"):
         found = [lookups_behind(each) for each in sources]
         return [lookup for each in found for lookup in each] if all(found) else []

@@ -91,7 +91,7 @@ def named(
             holders[private.storage_id(tensor)] = name
     for path, tensor in leaves(given):
         value = tensors.value_of(tensor, is_given=True)
-        if value.is_learned and value.reads_batch and not tensor.is_floating_point():
+        if value.is_activation and not tensor.is_floating_point():
             value = tensors.start_anew(tensor)  # Sampled tokens are a batch like any other.
         if not (value.is_learned or value.name):
             value.name = path

@@ -25,7 +25,7 @@ def one_step_back(value: Value, cells: Array) -> Iterator[tuple[Value, Bools, Ar
     that its input shares with it, as a linear layer or a sum over features does.
     """
     node, everything = value.node, np.ones(cells.shape[1], bool)
-    sources = [each for each in value.inputs if each.is_learned and each.reads_batch]
+    sources = [each for each in value.inputs if each.is_activation]
     if node is None or not sources:
         return
     if node.is_view and sources[0].geometry.strides and sources[0].dtype == value.dtype:

@@ -75,6 +75,10 @@ class Value:
         return torch.Size(self.shape).numel()
 
     @property
+    def is_activation(self) -> bool:
+        return self.is_learned and self.reads_batch
+
+    @property
     def is_weight(self) -> bool:
         return self.is_learned and not self.reads_batch
 

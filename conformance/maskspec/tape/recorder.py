@@ -44,6 +44,8 @@ class Tape:
         self.operations = 0
         """How many that involve weights it has recorded."""
         self.on_read: Callable[[Value, Tensor], None] = lambda *_: None
+        self.on_scalar: Callable[[Value, Tensor], None] = lambda *_: None
+        """Is told of each single number that is computed from a model's output."""
         self._switch = Switch(self._function, self._operation)
         self._calls: list[ModuleCall] = []
         self._is_busy = self._has_communicated = False
@@ -193,9 +195,7 @@ class Tape:
         """A replay holds what it gave, so that no rank ever waits for another."""
         given = tensors_in([*args, *kwargs.values()])
         values = filter(None, map(self.tensors.known, given))
-        has_activations = any(
-            each.is_learned and each.reads_batch and each.size > 1 for each in values
-        )
+        has_activations = any(each.is_activation and each.size > 1 for each in values)
         result = func(*args, **kwargs)
         for tensor in tensors_in([result]):
             known = self.tensors.known(tensor)
@@ -228,6 +228,8 @@ class Tape:
             values.append(Value(tensor, node if node.inputs else None, place))
             values[-1].is_made_up = bool(self._calls) and not node.inputs
             tensors.add(tensor, values[-1])
+            if place == 0 and values[0].size == 1 and values[0].is_activation:
+                self.on_scalar(values[0], tensor)
         self._count(node, values)
         return result
 

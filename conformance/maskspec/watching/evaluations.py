@@ -47,12 +47,14 @@ class Evaluations:
         """None while the script trains."""
         self._tape, self._loaders = tape, loaders
         self._left: list[tuple[Value, Tensor, Site | None]] = []
+        self._unread: list[tuple[Value, Tensor, Site | None]] = []
+        """The latest number that an evaluation without a score has computed."""
         self._new: list[tuple[Evaluation, Pass]] = []
         """Since the last backward pass, which may yet show that they were a part of training."""
         self._judged: set[Value] = set()
         self._splits: dict[Hashable, list[tuple[str, ...]]] = {}
         self._operations_before = 0
-        tape.on_read = self._note_read
+        tape.on_read, tape.on_scalar = self._note_read, self._note_scalar
 
     @property
     def read(self) -> list[Evaluation]:
@@ -66,7 +68,8 @@ class Evaluations:
             self.current.operations += self._tape.operations - self._operations_before
         self._operations_before = self._tape.operations
         if torch.is_grad_enabled() and module.training:
-            self.current, self._left = None, []
+            self.end_the_evaluation()
+            self.current = None
             return False
         epoch = self._loaders.latest
         place, last = self._place_and_split(), self.current
@@ -103,6 +106,19 @@ class Evaluations:
         if self.current and len(self.current.passes) < BATCHES and value.reads_batch:
             self._left.append((value, tensor.detach(), arguments.calling_site()))
 
+    def _note_scalar(self, value: Value, tensor: Tensor) -> None:
+        is_unscored = self.current and not self.current.passes and not torch.is_grad_enabled()
+        if is_unscored and value.dtype.is_floating_point:
+            self._unread = [(value, tensor.clone(), arguments.calling_site())]
+
+    def end_the_evaluation(self) -> None:
+        """A trainer may keep a score in torch, as one does that only tries its evaluation out."""
+        self.end_the_batch()
+        if self.current and not self.current.passes:
+            self._left = self._unread
+            self.end_the_batch()
+        self._unread = []
+
     def end_the_batch(self) -> None:
         left, self._left, own = self._left, [], self.current
         found = of_an_evaluation(self._tape, left, self._judged) if own and left else None
@@ -114,7 +130,7 @@ class Evaluations:
     def before_backward(self, behind_the_loss: Sequence[Value]) -> None:
         """What shares an activation with the loss was only being logged, or went into it."""
         self.end_the_batch()
-        trained = {v for v in behind_the_loss if v.is_learned and v.reads_batch}
+        trained = {v for v in behind_the_loss if v.is_activation}
         for own, found in self._new:
             if trained.intersection(found.values):
                 own.passes.remove(found)

@@ -76,7 +76,7 @@ class Judge:
         why = "evaluation was not asked for"
         if self.wants_evaluation:
             with self._leaving_trainings_verdict():
-                evaluations.end_the_batch()
+                evaluations.end_the_evaluation()
                 self._evaluations.take(evaluations.read, self.read)
                 found = self._evaluations.judgement()
             why, doubt = f"evaluation was not reached: {crash or ending}", self._evaluations.doubt
