@@ -390,3 +390,15 @@ def test_a_loss_that_python_never_reads(shift, broken):
         return sum(F.binary_cross_entropy(p, y.float()) for p, y in selected(batches))
 
     assert failed(tracing(score, shift=shift)) == broken
+
+
+@pytest.mark.parametrize(("shift", "broken"), [(1, []), (0, ["eval.target"])])
+def test_targets_that_leave_torch_before_the_model_is_called(shift, broken):
+    model = of_tokens()
+
+    @torch.no_grad()
+    def evaluate():
+        for tokens in texts(12):
+            tokens[:, shift : shift + 16].numpy(), model(tokens[:, :16]).argmax(-1).numpy()
+
+    assert failed(evaluate) == broken

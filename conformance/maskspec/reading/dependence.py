@@ -16,7 +16,7 @@ from maskspec.reading.layouts import Layout
 from maskspec.reading.passes import Pass
 from maskspec.reading.scoring import as_rows
 from maskspec.reading.series import codes
-from maskspec.reading.terms import Meeting, Rank, meetings
+from maskspec.reading.terms import Meeting, Precedence, meetings
 from maskspec.runtime import private
 from maskspec.taint.labelling import Labelled
 from maskspec.taint.memo import Memo
@@ -299,5 +299,5 @@ def _may_steer(guard: Guard, own: Collection[Meeting]) -> bool:
     """A loss that Python reads is only being logged, be it an earlier batch's."""
     is_own_loss = {meeting.output for meeting in own}.intersection(ancestors([guard.value]))
     return not is_own_loss and not any(
-        each.rank == Rank.LOSS for each in meetings([guard.value], by_gradient=False)
+        each.precedence == Precedence.LOSS for each in meetings([guard.value], by_gradient=False)
     )

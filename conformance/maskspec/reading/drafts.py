@@ -16,7 +16,7 @@ from maskspec.reading.inputs import Source, sources_of
 from maskspec.reading.passes import Pass
 from maskspec.reading.placing import Placed, placings
 from maskspec.reading.scoring import Scoring, needs_its_prediction, paired, row_numbers, scoring_of
-from maskspec.reading.terms import Rank, meetings
+from maskspec.reading.terms import Precedence, meetings
 from maskspec.taint.labelling import Labelled
 from maskspec.taint.memo import Memo
 from maskspec.tape.graph import Value, ancestors
@@ -134,7 +134,7 @@ def _scorings(step: Pass, prober: Prober) -> list[Scoring]:
     return [
         scoring
         for scoring in scorings
-        if scoring and (scoring.weights.any() or scoring.meeting.rank != Rank.CHOICE)
+        if scoring and (scoring.weights.any() or scoring.meeting.precedence != Precedence.CHOICE)
     ]
 
 

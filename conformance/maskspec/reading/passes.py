@@ -8,7 +8,7 @@ from functools import cached_property
 from torch import Tensor
 
 from maskspec.reading.scores import comparisons, leaving_together
-from maskspec.reading.terms import Meeting, Rank, meetings
+from maskspec.reading.terms import Meeting, Precedence, meetings
 from maskspec.tape import arguments
 from maskspec.tape.graph import Guard, Site, Value, ancestors
 from maskspec.tape.memory import BEFORE_THE_TAPE
@@ -96,10 +96,10 @@ def of_an_evaluation(
 
 def _is_a_score(meeting: Meeting, totals: Sequence[Value]) -> bool:
     """Picking one output, or masking it, makes a prediction, which has yet to meet its target."""
-    if meeting.rank == Rank.LOSS and meeting.form != "picked":
+    if meeting.precedence == Precedence.LOSS and meeting.form != "picked":
         return True
     is_summed = any(v.size == 1 and meeting.output in ancestors([v]) for v in totals)
-    return meeting.rank != Rank.CHOICE and meeting.output.size > 1 and is_summed
+    return meeting.precedence != Precedence.CHOICE and meeting.output.size > 1 and is_summed
 
 
 def _with_its_own(tape: Tape, step: Pass) -> Pass:

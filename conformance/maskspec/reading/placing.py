@@ -12,7 +12,7 @@ import numpy as np
 from maskspec.reading.inputs import FEWEST_PIECES, Source
 from maskspec.reading.layouts import Layout, layouts, unflattened
 from maskspec.reading.scoring import Scoring
-from maskspec.reading.terms import Rank
+from maskspec.reading.terms import Precedence
 from maskspec.tape.cells import one_step_back
 from maskspec.tape.graph import Value
 from maskspec_spec.floats import Array, Bools
@@ -59,7 +59,7 @@ def placings(
     seen = set()
     is_one_for_each_step = (
         parts[0].are_classes
-        and parts[0].meeting.rank == Rank.LOSS
+        and parts[0].meeting.precedence == Precedence.LOSS
         and parts[0].meeting.form != "paired"
     )
     for number, (shape, coordinates) in enumerate(_frames(parts, predictions)):

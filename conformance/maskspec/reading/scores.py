@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from maskspec.reading.terms import Marks, Meeting, Rank, is_batch, tail_of
+from maskspec.reading.terms import Marks, Meeting, Precedence, is_batch, tail_of
 from maskspec.tape.graph import Site, Value, ancestors, descendants
 
 _DISCRETE = ("argmax", "max", "topk", "gt", "ge", "lt", "le", "round", "sign")
@@ -133,7 +133,7 @@ def _meetings(
     for own, targets in zip(*parts, strict=True) if is_by_batch else [(prediction, target)]:
         if own.is_learned and own.node and is_batch(targets):
             yield Meeting(
-                own, scores_behind(own)[-1], targets, "paired", Rank.LOSS, None, marks, site
+                own, scores_behind(own)[-1], targets, "paired", Precedence.LOSS, None, marks, site
             )
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from maskspec.reading.scores import scores_behind
-from maskspec.reading.terms import Meeting, Rank, class_axis, lookups_behind
+from maskspec.reading.terms import Meeting, Precedence, class_axis, lookups_behind
 from maskspec.tape.cells import one_step_back
 from maskspec.tape.graph import Value
 from maskspec_spec import tolerance
@@ -133,11 +133,13 @@ def _elementwise(meeting: Meeting, gradient: Array, prediction: Array) -> Scorin
     node, cells = meeting.node, np.arange(prediction.size).reshape(prediction.shape)
     targets, cells, prediction = np.broadcast_arrays(_numpy(meeting.target.kept), cells, prediction)
     weights = np.broadcast_to(gradient, targets.shape)
-    if meeting.rank == Rank.DIFFERENCE:  # An absolute error pulls evenly, and a square does not.
+    if (
+        meeting.precedence == Precedence.DIFFERENCE
+    ):  # An absolute error pulls evenly, and a square does not.
         pulls = np.abs(weights)
         squared = pulls / np.maximum(np.abs(prediction - targets), 1e-30)
         weights = min(pulls, squared, key=lambda each: _spread(each[pulls > 0]))
-    elif meeting.rank == Rank.FACTOR:
+    elif meeting.precedence == Precedence.FACTOR:
         weights = np.abs(weights)
     else:
         weights = weights / targets.size if node["reduction"] == _MEAN else weights
@@ -178,7 +180,7 @@ def _picked(meeting: Meeting, gradient: Array) -> Scoring:
         cells = _with_axis(np.stack(leading) % np.array(meeting.prediction.shape)[:-1, None], axis)
     weights = -gradient.ravel()
     # A sampled negative's score is pushed down, and it is no target.
-    weights = weights.clip(min=0) if meeting.rank == Rank.CHOICE else weights
+    weights = weights.clip(min=0) if meeting.precedence == Precedence.CHOICE else weights
     return Scoring(meeting, cells, targets, weights, are_classes=True)
 
 

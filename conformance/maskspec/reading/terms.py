@@ -1,7 +1,7 @@
 """Where a prediction meets its target: found by walking back from the loss until a weight applies.
 
 The batch joins that tail in other roles too, as a mask, a weight or a choice of output. So each
-meeting has a rank, and on each path to the loss the highest counts, or the latest of equal ones.
+meeting has a precedence. On each path to the loss the highest counts, or the latest of equal ones.
 """
 
 from collections import defaultdict
@@ -30,7 +30,7 @@ _NORMALISING = ("_log_softmax", "_softmax", "logsumexp", "exp")
 _LOOKUPS = ("embedding", "index", "index_select")
 
 
-class Rank(IntEnum):
+class Precedence(IntEnum):
     CONSTANT = 0  # A loss against labels that are all alike, as under negative sampling.
     CHOICE = 1  # The score of one class or one candidate.
     FACTOR = 2
@@ -44,7 +44,7 @@ class Meeting:
     prediction: Value
     target: Value
     form: Form
-    rank: Rank
+    precedence: Precedence
     looked_up: Value | None = None
     """For a product with rows of a table, those rows. `target` then holds their ids."""
     marks: Marks = "none"
@@ -74,11 +74,11 @@ def meetings(losses: Sequence[Value], *, by_gradient: bool = True) -> list[Meeti
     found = {value: meeting for value, meeting in found.items() if value not in weights}
     behind: dict[Value, int] = {}
     for value in sorted(tail, key=lambda value: value.number):
-        ranks = (max(behind[p], found[p].rank if p in found else -1) for p in tail[value])
-        behind[value] = max(ranks, default=-1)
+        earlier = (max(behind[p], found[p].precedence if p in found else -1) for p in tail[value])
+        behind[value] = max(earlier, default=-1)
 
     def is_term(value: Value) -> bool:
-        return value in found and found[value].rank >= behind[value]
+        return value in found and found[value].precedence >= behind[value]
 
     reached = ancestors(losses, lambda value: bool(tail.get(value)) and not is_term(value))
     terms = [found[value] for value in reached if is_term(value)]
@@ -134,12 +134,12 @@ def _meeting(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
             return _product(value, learned) if node.name in _ELEMENTWISE else None
         form: Form = "classes" if node.name in _OF_CLASSES else "elementwise"
         form = "ctc" if node.name == "_ctc_loss" else form
-        rank = Rank.LOSS if _varies(pair[0]) else Rank.CONSTANT
-        return Meeting(value, learned[0], pair[0], form, rank)
+        precedence = Precedence.LOSS if _varies(pair[0]) else Precedence.CONSTANT
+        return Meeting(value, learned[0], pair[0], form, precedence)
     if node.name == "Function":
         fitting = (each for each in batch if _may_be_targets_of(learned[0], each))
         target = next(fitting, None)
-        return Meeting(value, learned[0], target, "fused", Rank.LOSS) if target else None
+        return Meeting(value, learned[0], target, "fused", Precedence.LOSS) if target else None
     if node.name in ("gather", "index"):
         return _pick(value, users)
     # Dividing by whole numbers takes a mean. By others, it gives a relative error.
@@ -154,16 +154,20 @@ def _meeting(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
         return None
     if "sub" in node.name:
         return (
-            Meeting(value, learned[0], target, "elementwise", Rank.DIFFERENCE)
+            Meeting(value, learned[0], target, "elementwise", Precedence.DIFFERENCE)
             if _varies(target)
             else None
         )
     if "mm" in node.name:
-        return Meeting(value, learned[0], target, "product", Rank.FACTOR)
+        return Meeting(value, learned[0], target, "product", Precedence.FACTOR)
     if class_axis(target) is not None and _is_normalised(learned[0], users):
-        return Meeting(value, learned[0], target, "soft", Rank.LOSS)
+        return Meeting(value, learned[0], target, "soft", Precedence.LOSS)
     is_per_cell = target.size == value.size and _varies(target)
-    return Meeting(value, learned[0], target, "elementwise", Rank.FACTOR) if is_per_cell else None
+    return (
+        Meeting(value, learned[0], target, "elementwise", Precedence.FACTOR)
+        if is_per_cell
+        else None
+    )
 
 
 def _may_be_targets_of(prediction: Value, target: Value) -> bool:
@@ -222,12 +226,16 @@ def _pick(value: Value, users: dict[Value, list[Value]]) -> Meeting | None:
         return None
     if _is_normalised(scores, users):
         return Meeting(
-            value, scores, index, "picked", Rank.LOSS if _varies(index) else Rank.CONSTANT
+            value,
+            scores,
+            index,
+            "picked",
+            Precedence.LOSS if _varies(index) else Precedence.CONSTANT,
         )
     *_, head = _made_from(scores)
     is_a_layer = head.node is not None and any(each.is_weight for each in head.node.inputs)
     is_of_classes = is_a_layer and head.shape[-1:] == (scores.shape[axis],)
-    return Meeting(value, scores, index, "picked", Rank.CHOICE) if is_of_classes else None
+    return Meeting(value, scores, index, "picked", Precedence.CHOICE) if is_of_classes else None
 
 
 def lookups_behind(rows: Value) -> list[Value]:
@@ -256,7 +264,7 @@ def _product(value: Value, learned: Sequence[Value]) -> Meeting | None:
     prediction = learned[0] if rows is learned[1] else learned[1]
     if lookups[0] in ancestors([prediction]) and value.node and value.node.name != "mul":
         return None  # As in attention, they are what the model was given.
-    return Meeting(value, prediction, lookups[0].inputs[1], "product", Rank.CHOICE, rows)
+    return Meeting(value, prediction, lookups[0].inputs[1], "product", Precedence.CHOICE, rows)
 
 
 def _is_a_weight(
@@ -268,7 +276,7 @@ def _is_a_weight(
     """A mask or a weight scales all that a prediction adds to the loss. A label leaves another way,
     as `y * log(p)` leaves `(1 - y) * log(1 - p)`.
     """
-    if meeting.rank != Rank.FACTOR:
+    if meeting.precedence != Precedence.FACTOR:
         return False
     factor = meeting.target.kept
     if (factor.abs() == 1).all() and (factor < 0).any():
@@ -287,12 +295,21 @@ def _without_echoes(terms: Sequence[Meeting], tail: dict[Value, list[Value]]) ->
     echoes = set()
     for term in terms:
         before = {*ancestors([term.prediction], tail.get)}
-        echoes |= {other for other in terms if other.output in before and other.rank < term.rank}
+        echoes |= {
+            other
+            for other in terms
+            if other.output in before and other.precedence < term.precedence
+        }
         source = term.target.inputs[0] if len(term.target.inputs) == 1 else None
-        if term.rank == Rank.FACTOR and any(o.target is source for o in terms if o is not term):
+        if term.precedence == Precedence.FACTOR and any(
+            o.target is source for o in terms if o is not term
+        ):
             echoes.add(term)
     kept = [term for term in terms if term not in echoes]
-    return [replace(t, rank=Rank.LOSS) if t.rank == Rank.CONSTANT else t for t in kept]
+    return [
+        replace(t, precedence=Precedence.LOSS) if t.precedence == Precedence.CONSTANT else t
+        for t in kept
+    ]
 
 
 def _rankings(tail: dict[Value, list[Value]]) -> Iterator[Meeting]:
@@ -302,4 +319,4 @@ def _rankings(tail: dict[Value, list[Value]]) -> Iterator[Meeting]:
         is_one_a_row = value.shape and value.size == value.shape[0]
         is_of_a_teacher = any(each.node and each.node.stops_gradient for each in parents)
         if is_difference and is_one_a_row and not is_of_a_teacher:
-            yield Meeting(value, value, value, "ranking", Rank.DIFFERENCE)
+            yield Meeting(value, value, value, "ranking", Precedence.DIFFERENCE)

@@ -4,6 +4,7 @@ An evaluation has no backward pass. It ends in values that Python reads: a score
 beside their targets.
 """
 
+import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -53,8 +54,9 @@ class Evaluations:
         """Since the last backward pass, which may yet show that they were a part of training."""
         self._judged: set[Value] = set()
         self._splits: dict[Hashable, list[tuple[str, ...]]] = {}
-        self._operations_before = 0
+        self._operations_before = self._reading_thread = 0
         tape.on_read, tape.on_scalar = self._note_read, self._note_scalar
+        loaders.before_fetch = self._before_fetch
 
     @property
     def read(self) -> list[Evaluation]:
@@ -103,8 +105,19 @@ class Evaluations:
         return place, words if words in splits else splits[-1]
 
     def _note_read(self, value: Value, tensor: Tensor) -> None:
-        if self.current and len(self.current.passes) < BATCHES and value.reads_batch:
+        if self.current:
+            is_wanted = len(self.current.passes) < BATCHES
+        else:  # A first batch's targets may leave torch before the model is called.
+            is_wanted = bool(self._loaders.latest) and not torch.is_grad_enabled()
+        if is_wanted and value.reads_batch:
+            self._reading_thread = threading.get_ident()
             self._left.append((value, tensor.detach(), arguments.calling_site()))
+
+    def _before_fetch(self) -> None:
+        """What leaves torch from now on belongs to the next batch, unless a thread reads ahead."""
+        if self._left and threading.get_ident() == self._reading_thread:
+            with self._tape.paused():
+                self.end_the_batch()
 
     def _note_scalar(self, value: Value, tensor: Tensor) -> None:
         is_unscored = self.current and not self.current.passes and not torch.is_grad_enabled()

@@ -1,7 +1,7 @@
 """Which DataLoader feeds what, and ending an epoch early."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +32,7 @@ class Loaders:
         self.training: dict[DataLoader[Any], None] = {}
         """Those that have fed a backward pass."""
         self.was_cut = False
+        self.before_fetch: Callable[[], None] = lambda: None
         self._epochs: WeakKeyDictionary[Any, Epoch] = WeakKeyDictionary()
         self._fetched: dict[Epoch, None] = {}
         """Since the last backward pass, the latest last."""
@@ -50,6 +51,7 @@ class Loaders:
         def fetch(batches: Any) -> Any:
             if (epoch := self._epochs.get(batches)) is None:
                 return plain_next(batches)
+            self.before_fetch()
             epoch.is_over, self.was_cut = True, self.was_cut or epoch.is_cut
             if epoch.is_cut:
                 raise StopIteration
