@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 from torch import nn
 
 from maskspec import SetupError, audit, ids, like
@@ -29,49 +28,6 @@ def test_a_large_model_gets_the_very_calls_that_a_small_one_does(capsys):
     of_the_small_one = capsys.readouterr().out
     audit(**with_ballast({"fn": fn, "streams": ids(9)}))
     assert capsys.readouterr().out == of_the_small_one != ""
-
-
-def status_at_256(leaks_if, takes_other_lengths=True):
-    embed = nn.Embedding(9, 4)
-
-    def fn(x):
-        assert takes_other_lengths or x.shape[1] == 256
-        return embed(x.roll(-1, 1) if leaks_if(embed, *x.shape) else x)
-
-    report = audit(fn, ids(9), length=256, laws=["model.future"], raises=False)
-    return report.results["model.future"].status
-
-
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("gradients", [False, True])
-@pytest.mark.parametrize("autocast", [False, True])
-def test_a_long_length_is_traced_in_every_variant(training, gradients, autocast):
-    def leaks_if(module, rows, length):
-        variant = module.training, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
-        return length == 256 and variant == (training, gradients, autocast)
-
-    assert status_at_256(leaks_if) == "failed"
-
-
-@pytest.mark.parametrize("takes_other_lengths", [False, True])
-def test_the_deferred_calls_are_made_unless_a_short_length_clears_them(takes_other_lengths):
-    def leaks_if(module, rows, length):
-        return rows > 1 and module.training and not torch.is_grad_enabled()
-
-    assert status_at_256(leaks_if, takes_other_lengths) == "failed"
-
-
-@pytest.mark.parametrize("takes_other_lengths", [False, True])
-def test_a_model_need_not_be_right_at_a_length_that_was_not_declared(takes_other_lengths):
-    assert status_at_256(lambda _, __, length: length < 256, takes_other_lengths) == "proved"
-
-
-def test_a_short_length_spares_calls_at_a_long_one(capsys):
-    def rows_run(takes_other_lengths):
-        status_at_256(lambda _, rows, length: print(rows * (length == 256)), takes_other_lengths)
-        return sum(map(int, capsys.readouterr().out.split()))
-
-    assert rows_run(takes_other_lengths=True) < 0.6 * rows_run(takes_other_lengths=False)
 
 
 @pytest.mark.parametrize("edge", [{"lenght": 3}, {"colour": "rde"}])

@@ -53,7 +53,7 @@ def audit(
         streams: One stream, passed by position, or a dict of them, passed by name. An array
             stands for `like(array)`. With `frame(table)`, `fn` is a function of that table.
         model: A module, or several, that `fn` uses without calling or naming them.
-        length: The only length, or lengths, to judge. Left out: 12, 128 and 300, or what it takes.
+        length: The only length, or lengths, to run. Left out: 12, 128 and 300, or what it takes.
         pad_side: "right" or "left", if the model is only ever padded there. "anywhere" also
             puts pads inside a row.
         step: `step(*streams, state) -> (output, state)`, the model's cached form.

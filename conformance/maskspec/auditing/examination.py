@@ -12,7 +12,7 @@ import torch
 
 from maskspec.auditing.notes import notes_on
 from maskspec.auditing.plan import ALL, Facts, entries
-from maskspec.auditing.probe import SHORTEST, probed
+from maskspec.auditing.probe import probed
 from maskspec.auditing.survey import surveyed
 from maskspec.core import engine
 from maskspec.core.findings import Finding, Proof
@@ -36,7 +36,7 @@ from maskspec_spec.errors import SetupError
 from maskspec_spec.interface import Interface
 from maskspec_spec.laws import laws_of
 from maskspec_spec.models import ModelCase
-from maskspec_strategies.model_cases import model_case, rows_at
+from maskspec_strategies.model_cases import model_case
 from maskspec_strategies.picking import Edge, Pick, following
 
 
@@ -102,16 +102,9 @@ def _examined(
     request: Request, subject: Subject, facts: Facts, doubts: list[str], compared_ids: list[int]
 ) -> Examination:
     timed = replace(subject, before_call=request.tick)
-    tasks, judge = _tasks(facts, request.seed), _judge(timed, facts)
-    first = [(choices, task) for choices, task in tasks if not task.is_deferred]
-    deferred = [(choices, task) for choices, task in tasks if task.is_deferred]
-    findings = [*engine.search(first, request.laws, judge)]
-    failed = {each.law for each in findings if each.status == "failed"}
-    laws = [law for law in request.laws if law.id not in failed]
-    if deferred and laws:
-        is_settled = _is_clean(findings, judge) and _is_clean_when_short(request, timed, facts)
-        findings += [] if is_settled else engine.search(deferred, laws, judge)
-    findings += judge.last_findings()
+    modes = [Variant(mode, usual) for mode, (usual, *_) in facts.modes.items()]
+    tasks, judge = _tasks(facts, request.seed), Judge(timed, History(timed, modes))
+    findings = [*engine.search(tasks, request.laws, judge), *judge.last_findings()]
 
     usual = [(t.case, t.variant) for _, t in tasks if t.perturbs and not t.is_optional]
     longest = max(usual, key=lambda pair: min(pair[0].batch.length, facts.lengths[-1]))
@@ -136,41 +129,6 @@ def _examined(
     notes = notes_on(judge, facts, failed=shown.keys())
     lengths = sorted([*facts.lengths, *facts.further_lengths])
     return Examination(findings, judge.proofs, shown, lengths, notes, reach)
-
-
-def _judge(subject: Subject, facts: Facts) -> Judge:
-    modes = [Variant(mode, usual) for mode, (usual, *_) in facts.modes.items()]
-    return Judge(subject, History(subject, modes))
-
-
-def _is_clean(findings: Sequence[Finding], judge: Judge) -> bool:
-    """Whether no law is in doubt, and no trace has left a column open."""
-    is_in_doubt = any(each.status in ("failed", "unsure") for each in findings)
-    return not (is_in_doubt or any(proof.open_columns for proof in judge.proofs))
-
-
-def _is_clean_when_short(request: Request, subject: Subject, facts: Facts) -> bool:
-    """Whether the traces of several rows and the perturbations find nothing at a short length.
-
-    The model need not be right at a length that was not asked for, so nothing here is reported.
-    """
-    interface = replace(subject.interface, pinned=[SHORTEST])
-    short = replace(facts, interface=interface, lengths=[SHORTEST])
-    judge = _judge(replace(subject, interface=interface), short)
-    try:
-        if not interface.allows(SHORTEST):
-            return False
-        tasks = [
-            (choices, replace(task, compared=(), follow_ups=()))
-            for choices, task in _tasks(short, request.seed)
-            if task.perturbs or len(task.case.batch.valid) == rows_at(SHORTEST)
-        ]
-        is_clean = all(
-            _is_clean([*engine.search([task], request.laws, judge)], judge) for task in tasks
-        )
-    except SetupError:  # A stream's rule may hold only for the lengths that were declared.
-        return False
-    return is_clean and not (judge.last_findings() or judge.experimenter.untried)
 
 
 def _doubt_about(idle: Sequence[str], interface: Interface) -> str:
@@ -207,7 +165,6 @@ def _tasks(facts: Facts, seed: int) -> list[tuple[Edge, Task]]:
             follow_ups_for(variant),
             is_shortest=case.batch.length == facts.lengths[0],
             is_optional=row.length == "random" or row.batch == "many",
-            is_deferred=row.is_deferred,
             with_choices=lambda other: case_for(
                 number, Pick(following({**choices, **other}, Random(seed)))
             ),

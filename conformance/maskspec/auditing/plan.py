@@ -34,8 +34,6 @@ class Row:
     """How many steps a cache takes one at a time."""
     repeats_changes: bool = False
     """Otherwise a law makes each kind of change once."""
-    is_deferred: bool = False
-    """See `_rows`."""
 
 
 PLAIN: list[Layout] = ["plain"]
@@ -127,7 +125,7 @@ class Entry:
 def entries(facts: Facts) -> list[Entry]:
     """Repeats are left out: to a model that takes no pads, the padded call is the plain one."""
     found: list[Entry] = []
-    for row in _rows(facts):
+    for row in PLAN:
         for variant, edge in product(_variants(row, facts), _edges(row, facts)):
             same = [
                 each.row for each in found if edge and (each.variant, each.edge) == (variant, edge)
@@ -142,28 +140,6 @@ def entries(facts: Facts) -> list[Entry]:
             if left.proves or left.perturbs or left.compares:
                 found.append(Entry(left, variant, edge))
     return sorted(found, key=lambda entry: _turn_of(entry, [*facts.modes]))
-
-
-def _rows(facts: Facts) -> list[Row]:
-    """The plan's rows. If even the shortest length is long, their costliest parts are deferred.
-
-    Each variant and layout is still traced at that length, on one row, and compared as usual. The
-    deferred parts run unless all those traces, and the same parts at a short length, find nothing.
-    """
-    if facts.lengths[0] < LONG or facts.is_compiled:
-        return [*PLAN]
-    first, deferred = [PLAN[0]], list[Row]()
-    for row in PLAN[1:]:
-        if row.length not in ("shortest", "random") or row.batch != "several":
-            first.append(row)
-            continue
-        # The rows for the longest length would trace several rows of these anyway.
-        is_usual = row.gradients == "usual" and not row.change
-        traced = replace(row, batch="several" if is_usual else "one", perturbs=False, compares=())
-        layouts = [*dict.fromkeys([*PLAIN, *row.layouts])]
-        first += [replace(traced, layouts=layouts), replace(row, proves=False, perturbs=False)]
-        deferred.append(replace(row, compares=(), is_deferred=True))
-    return first + deferred
 
 
 def _turn_of(entry: Entry, modes: Sequence[Mode]) -> tuple[bool, int, bool, int]:

@@ -53,8 +53,6 @@ class Task:
     is_shortest: bool = True
     is_optional: bool = False
     """A right model may refuse the batch."""
-    is_deferred: bool = False
-    """It runs last, and only if cheaper tasks leave a doubt."""
     with_choices: Callable[[Edge], ModelCase] | None = None
     """Builds the case again, with some of its choices changed."""
 
