@@ -13,6 +13,7 @@ nox.options.reuse_existing_virtualenvs = True
 # Pinned so that a new torch cannot turn the default sessions red. `cpu` covers the range.
 TORCH = os.environ.get("MASKSPEC_TORCH", "torch==2.13.0")
 MATRIX = [("3.10", "2.4.1"), ("3.12", "2.6.0"), ("3.11", "2.13.0"), ("3.13", "2.14.1")]
+FOLDERS = ["spec", "reference", "strategies", "conformance"]
 PROJECT = nox.project.load_toml("pyproject.toml")
 
 
@@ -35,8 +36,7 @@ def lint(session):
     session.install(*group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
-    folders = os.pathsep.join(["spec", "reference", "strategies", "conformance"])
-    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": folders})
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": os.pathsep.join(FOLDERS)})
 
 
 @nox.session
@@ -49,7 +49,11 @@ def types(session):
 @nox.session
 def tests(session):
     """`-- --seeds 20` runs the catalogues on more seeds."""
-    install(session, "tests", extras="test,hf,tables")
+    session.install("--no-compile", TORCH, "-e", ".[test,hf,tables]", *group("tests"))
+    # pip would compile on one core, with other packages' tests and without this source. Some
+    # files are for a newer Python, which gives exit code 1.
+    compile_all = "python", "-m", "compileall", "-qq", "-j0", "-x", "site-packages/.*/tests/"
+    session.run_install(*compile_all, session.virtualenv.location, *FOLDERS, success_codes=[0, 1])
     # Each core has a worker already, so further threads would only wait for one another.
     one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     session.run("pytest", "-q", "-n", "auto", "--dist=worksteal", *session.posargs, env=one_thread)
