@@ -251,6 +251,11 @@ def forked(target, *arguments):
             1,
             "FAIL",
         ),
+        (
+            "lives = iter([0, 0, 9])\nforked(train, 1, lambda: os.kill(os.getpid(), next(lives)))",
+            3,
+            "SIGKILL",
+        ),
         ("try:\n    train()\nfinally:\n    os._exit(1)", 0, "PASS"),
     ],
 )

@@ -84,14 +84,26 @@ class Family:
     def still_training(self) -> set[int]:
         return self._marked("training")
 
-    def unjudged(self) -> set[int]:
-        return self._marked("training") - self._marked("judged")
+    def unfinished(self) -> str:
+        """Why a process that trained has no last word. A launcher ends all ranks if one raises."""
+        training = self.still_training()
+        for process in self._started:
+            with suppress(ValueError, AssertionError):  # It is closed, or is another's child.
+                code = process.exitcode or 0
+                if process.ident in training and code < 0 and code != -signal.SIGTERM:
+                    return f"a process that it started died by {signal.Signals(-code).name}"
+        if training - self._marked("judged"):
+            return "another of its processes trained, and was not judged"
+        if training and not self.crashes(after_judgement=True):
+            return "another of its processes trained, and did not come to its end"
+        return ""
 
     def _marked(self, word: str) -> set[int]:
         return set(map(_process_id, self._folder.glob(f"{word} *")))
 
     def crashes(self, *, after_judgement: bool = False) -> list[str]:
-        paths = sorted(self._folder.glob("crashed *"), key=_process_id)
+        """The earliest first, since it may have caused the others."""
+        paths = sorted(self._folder.glob("crashed *"), key=lambda path: path.stat().st_mtime_ns)
         return [
             each.read_text()
             for each in paths

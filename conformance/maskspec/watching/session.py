@@ -137,8 +137,8 @@ class WatchedRun:
             if self.was_gathered or (has_trained and self._ranks == 1)
             else self._family.crashes()
         )
-        if not self.was_gathered and self._family.unjudged():
-            doubts.append("another of its processes trained, and was not judged")
+        if not self.was_gathered:
+            doubts.append(self._family.unfinished())
         found.findings[:0] = self._judge.unsure(next(iter(doubts), ""))
         found.findings += self._judge.unsure(self._doubt)
         found.notes += filter(None, [*self._notes, self._guard.refused_action])
