@@ -313,8 +313,9 @@ def test_a_right_loss_does_not_hide_an_unshifted_accuracy():
     assert failed(modelling(score, texts(40), texts(12, 49))) == ["eval.target"]
 
 
-def test_our_own_crash_on_an_evaluation_leaves_trainings_verdict(monkeypatch):
-    monkeypatch.setattr("maskspec.watching.evaluation_judge.overlap", lambda *_: 1 / 0)
+@pytest.mark.parametrize("part", ["evaluation_judge.overlap", "evaluations.of_an_evaluation"])
+def test_our_own_crash_on_an_evaluation_leaves_trainings_verdict(part, monkeypatch):
+    monkeypatch.setattr(f"maskspec.watching.{part}", lambda *_: 1 / 0)
     report = watch(modelling(next_token_loss, texts(40), texts(12, 49)))
     assert "ZeroDivisionError" in report.training_only
 
@@ -402,3 +403,14 @@ def test_targets_that_leave_torch_before_the_model_is_called(shift, broken):
             tokens[:, shift : shift + 16].numpy(), model(tokens[:, :16]).argmax(-1).numpy()
 
     assert failed(evaluate) == broken
+
+
+def test_counting_operations_on_the_meta_device_is_no_evaluation():
+    def train():
+        with torch.device("meta"), torch.no_grad():
+            tokens = torch.randint(50, (4, 12))
+            F.cross_entropy(LanguageModel()(tokens).mT, tokens)
+        model = LanguageModel()
+        loop(model, lambda number: loss_of(model, number))()
+
+    assert "crashed" not in watch(train).training_only

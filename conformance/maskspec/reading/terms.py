@@ -116,7 +116,8 @@ def is_batch(value: object) -> bool:
 def _varies(target: Value) -> bool:
     """Labels that are all alike, or that count the rows, only say which candidate is right."""
     cells = target.kept.flatten()
-    is_count = len(cells) > 2 and torch.equal(cells, torch.arange(len(cells)).to(cells))
+    count = torch.arange(len(cells), device=cells.device).to(cells.dtype)
+    is_count = len(cells) > 2 and torch.equal(cells, count)
     return len(cells) == 1 or not (is_count or (cells == cells[:1]).all())
 
 

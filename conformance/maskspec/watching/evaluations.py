@@ -46,6 +46,8 @@ class Evaluations:
         self.found: dict[Hashable, Evaluation] = {}
         self.current: Evaluation | None = None
         """None while the script trains."""
+        self.doubt = ""
+        """Why a batch could not be taken off the tape."""
         self._tape, self._loaders = tape, loaders
         self._left: list[tuple[Value, Tensor, Site | None]] = []
         self._unread: list[tuple[Value, Tensor, Site | None]] = []
@@ -121,7 +123,7 @@ class Evaluations:
 
     def _note_scalar(self, value: Value, tensor: Tensor) -> None:
         is_unscored = self.current and not self.current.passes and not torch.is_grad_enabled()
-        if is_unscored and value.dtype.is_floating_point:
+        if is_unscored and value.dtype.is_floating_point and not tensor.is_meta:
             self._unread = [(value, tensor.clone(), arguments.calling_site())]
 
     def end_the_evaluation(self) -> None:
@@ -134,7 +136,10 @@ class Evaluations:
 
     def end_the_batch(self) -> None:
         left, self._left, own = self._left, [], self.current
-        found = of_an_evaluation(self._tape, left, self._judged) if own and left else None
+        try:
+            found = of_an_evaluation(self._tape, left, self._judged) if own and left else None
+        except Exception as error:  # It must not reach the script, which is running.
+            found, self.doubt = None, f"maskspec itself crashed: {error!r}"
         if own and found:
             self._judged |= {meeting.output for meeting in found.meetings or ()}
             own.passes.append(found)

@@ -79,7 +79,8 @@ class Judge:
                 evaluations.end_the_evaluation()
                 self._evaluations.take(evaluations.read, self.read)
                 found = self._evaluations.judgement()
-            why, doubt = f"evaluation was not reached: {crash or ending}", self._evaluations.doubt
+            why = f"evaluation was not reached: {crash or ending}"
+            doubt = self._evaluations.doubt or evaluations.doubt
             if evaluations.found:
                 why = f"its evaluation could not be read: {doubt or crash or _NO_SCORE}"
             if doubt and found.evaluated:
