@@ -6,7 +6,7 @@ from math import log
 
 import numpy as np
 
-from maskspec.reading.series import Pairing, as_ids, codes, pooled, shares, trailing_run
+from maskspec.reading.series import Pairing, as_ids, codes, commonest, pooled, shares, trailing_run
 from maskspec_spec import tolerance
 from maskspec_spec.floats import Array, Bools
 
@@ -96,7 +96,7 @@ def _fit(pairings: Sequence[Pairing], feature: int, of_targets: int, offset: int
         if (series % 1).any() and len(np.unique(series)) == series.size:
             chances = np.minimum(chances, tolerance.CHANCE_OF_EQUAL_REALS)
         chances = np.maximum(chances, repeats.mean() if repeats.size else 0)
-        may_be_a_pad = (run & (series == _commonest(series[:, -1])))[at] & (series.shape[1] > 1)
+        may_be_a_pad = (run & (series == commonest(series[:, -1])))[at] & (series.shape[1] > 1)
         parts.append((series[at], each.targets[rows, columns, of_targets], chances, may_be_a_pad))
     held, wanted, chances, may_be_a_pad = pooled(parts)
     chances = np.maximum(chances, shares(held) - 1 / max(len(held), 1))
@@ -105,7 +105,7 @@ def _fit(pairings: Sequence[Pairing], feature: int, of_targets: int, offset: int
     if not is_equal.all():  # Rows may have been shifted first, and padded afterwards.
         counted = ~may_be_a_pad
     if not is_equal[counted].all():  # Some inputs may have been replaced, as by word dropout.
-        filler = _commonest(held[counted & ~is_equal])
+        filler = commonest(held[counted & ~is_equal])
         if offset == 0 and _hides_targets(pairings[0], feature, offset, filler):
             return Copy(offset, -log(tolerance.CHANCE_OF_A_MATCH), is_hidden=True)
         counted &= held != filler
@@ -124,11 +124,6 @@ def _fit(pairings: Sequence[Pairing], feature: int, of_targets: int, offset: int
     )
     tried = shape[2] * (1 if is_usual else 100 * shape[1])
     return Copy(offset, float(surprise + log(tolerance.CHANCE_OF_A_MATCH / tried)))
-
-
-def _commonest(values: Array) -> float:
-    distinct, counts = np.unique(values, return_counts=True)
-    return float(distinct[counts.argmax()])
 
 
 def _hides_targets(pairing: Pairing, feature: int, offset: int, filler: float) -> bool:

@@ -16,7 +16,7 @@ from maskspec.reading.markers import Marker, markers_of
 from maskspec.reading.offsets import find_offsets
 from maskspec.reading.padding import Steps, padding_of
 from maskspec.reading.placing import Placed
-from maskspec.reading.series import as_ids, codes, is_two_valued
+from maskspec.reading.series import as_ids, codes, commonest, is_two_valued
 from maskspec.reading.special_ids import SpecialIds, placeholders_in
 from maskspec.reading.terms import Marks
 from maskspec_spec.floats import Array, Bools
@@ -95,8 +95,7 @@ def _are_pads_marked(term: LossTerm, marks: Marks) -> bool:
     """A target of 0 marks no pad where it is also a wrong answer, or a value like any other."""
     is_pad = term.at_targets(term.steps.pads)
     pads, real = (term.targets[cells & term.scored] for cells in (is_pad, ~is_pad))
-    fillers = np.unique(pads, return_counts=True)
-    filler = fillers[0][fillers[1].argmax()] if len(pads) else np.nan
+    filler = commonest(pads)
     if marks == "impossible":
         return filler not in real and (term.are_classes or filler != 0)
     return marks == "mask" or (marks == "own mask" and filler not in real)

@@ -82,3 +82,9 @@ class Pairing:
 def pooled(parts: Sequence[Sequence[Array]]) -> list[Array]:
     """Several batches' arrays, joined."""
     return [np.concatenate(each) for each in zip(*parts, strict=True)]
+
+
+def commonest(values: Array) -> float:
+    """NaN if there are none."""
+    distinct, counts = np.unique(values, return_counts=True)
+    return float(distinct[counts.argmax()]) if len(distinct) else np.nan

@@ -13,7 +13,7 @@ from maskspec.core.arrays import to_numpy
 from maskspec.reading.copies import copy_in
 from maskspec.reading.layouts import layouts
 from maskspec.reading.loss_terms import ReadTerm
-from maskspec.reading.series import Pairing, codes, trailing_run
+from maskspec.reading.series import Pairing, codes, commonest, trailing_run
 from maskspec.tape.arguments import leaves
 from maskspec_spec.floats import Array, Bools
 from maskspec_spec.law import NoEvidence, require
@@ -146,8 +146,8 @@ def _without_pads(series: Any) -> Iterator[Array]:
     """A batch's longest row decides how many pads the others get, so all runs at an end go."""
     ends = series.shape[1] - trailing_run(series).sum(axis=1) + 1
     starts = trailing_run(series[:, ::-1]).sum(axis=1) - 1
-    pad = np.unique(series[:, [0, -1]][(ends < series.shape[1]) | (starts > 0)], return_counts=True)
-    filler = pad[0][pad[1].argmax()] if len(pad[0]) and series.shape[1] > 1 else np.nan
+    edges = series[:, [0, -1]][(ends < series.shape[1]) | (starts > 0)]
+    filler = commonest(edges) if series.shape[1] > 1 else np.nan
     for row, start, end in zip(series, starts, ends, strict=True):
         first = start + 1 if row[0] == filler else 0
         stop = end - 1 if row[-1] == filler else len(row)

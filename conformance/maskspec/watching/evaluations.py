@@ -76,13 +76,14 @@ class Evaluations:
             self.current = None
             return False
         epoch = self._loaders.latest
-        place, last = self._place_and_split(), self.current
+        callers = _callers()
+        place, last = self._place_and_split(callers), self.current
         if last and last.place == place:  # A loader that is read ahead ends before its last call.
             epoch = epoch or last.epoch
         key = epoch.loader if epoch else place
         if key not in self.found:
-            site = next(iter(_callers()), None)
-            name = f"the evaluation at {Site(*site, 0)}" if site else "the evaluation"
+            site = Site(callers[0].f_code, callers[0].f_lineno, 0) if callers else None
+            name = f"the evaluation at {site}" if site else "the evaluation"
             self.found[key] = Evaluation(
                 name, place, epoch, samples=[*epoch.latest] if epoch else []
             )
@@ -95,11 +96,10 @@ class Evaluations:
         own.unrecorded_calls += is_enough
         return is_skipped
 
-    def _place_and_split(self) -> Hashable:
+    def _place_and_split(self, callers: Sequence[FrameType]) -> Hashable:
         """One loop may serve several splits. The words in its variables tell those apart."""
-        place = _place()
-        frames = (f for f in arguments.calling_frames() if not _is_a_modules_own(f))
-        variables = next(frames).f_locals.values() if place else ()
+        place = _place(callers)
+        variables = callers[0].f_locals.values() if callers else ()
         words = tuple(each for each in variables if isinstance(each, str))
         splits = self._splits.setdefault(place, [])
         if words not in splits and len(splits) < _SPLITS:
@@ -159,17 +159,13 @@ class Evaluations:
         self.current, self._new = None, []
 
 
-def _is_a_modules_own(frame: FrameType) -> bool:
-    return isinstance(frame.f_locals.get("self"), nn.Module)
+def _callers() -> list[FrameType]:
+    """The running functions outside any module's own methods, the innermost first."""
+    frames = arguments.calling_frames()
+    return [frame for frame in frames if not isinstance(frame.f_locals.get("self"), nn.Module)]
 
 
-def _callers() -> list[tuple[Any, int]]:
-    """The running lines outside any module's own methods, the innermost first."""
-    outside = (frame for frame in arguments.calling_frames() if not _is_a_modules_own(frame))
-    return [(frame.f_code, frame.f_lineno) for frame in outside]
-
-
-def _place() -> tuple[Any, ...]:
+def _place(callers: Sequence[FrameType]) -> tuple[Any, ...]:
     """One function may call an encoder on one line and a decoder on the next."""
-    callers = _callers()
-    return *(code for code, _ in callers[:1]), *callers[1:]
+    lines = ((frame.f_code, frame.f_lineno) for frame in callers[1:])
+    return *(frame.f_code for frame in callers[:1]), *lines
